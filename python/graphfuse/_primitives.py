@@ -48,10 +48,14 @@ class Structure:
 class Adjacency:
     """The matrix A[target, source] = weight. `memo` holds whatever depends on the weights."""
 
-    def __init__(self, structure: Structure, weight: Tensor | None = None) -> None:
+    def __init__(
+        self, structure: Structure, weight: Tensor | None = None, memo: Memo | None = None
+    ) -> None:
         self.structure = structure
         self.weight = weight  # [E] in the order of the edges, float32 or float64; None for ones
-        self.memo = structure.memo if weight is None else Memo()
+        if memo is None:
+            memo = structure.memo if weight is None else Memo()
+        self.memo = memo
 
 
 class Groups(NamedTuple):

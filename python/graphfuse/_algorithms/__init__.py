@@ -1,0 +1,1 @@
+"""The forward and hand-derived backward passes, written once over the primitives."""

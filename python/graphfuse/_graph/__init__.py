@@ -1,0 +1,1 @@
+"""From what users call a graph to the operator that a back end applies."""

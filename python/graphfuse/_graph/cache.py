@@ -1,0 +1,97 @@
+"""Recognising a raw graph that is passed again, so that it is laid out once.
+
+An entry lives as long as the user's object. It is served only if the tensor's version counter
+vouches for it, or else if the contents are equal.
+"""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._primitives import Adjacency, Structure
+from . import snapshots
+
+
+class _Stamp(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    state: Hashable
+
+
+class _Entry(NamedTuple):
+    owner: weakref.ref[Any]  # its callback drops the entry
+    structure: Structure
+    index_stamp: _Stamp | None
+    weighted: Adjacency | None = None
+    weight_stamp: _Stamp | None = None
+
+
+_entries: dict[tuple[int, bool], _Entry] = {}
+
+
+def lookup(
+    owner: Any,
+    index: Tensor,
+    weight: Tensor | None,
+    num_nodes: int,
+    *,
+    trust_versions: bool,
+    reverse: bool = False,
+) -> tuple[Adjacency, Tensor | None]:
+    """Like `snapshots.take_weight`, for edges that were read from `owner`."""
+    key = (id(owner), reverse)
+    entry = _entries.get(key)
+    stamp = _stamp(index) if trust_versions else None
+    if entry is None or entry.structure.num_nodes != num_nodes:
+        entry = None
+    elif not _vouches(entry.index_stamp, stamp):
+        same = _equal(entry.structure.edges, index.flip(0) if reverse else index)
+        entry = entry._replace(index_stamp=stamp) if same else None
+    if entry is None:
+        _entries.pop(key, None)  # free the old layout before making the new one
+        structure = snapshots.take_structure(index.flip(0) if reverse else index, num_nodes)
+        forget = _entries.pop
+        entry = _Entry(weakref.ref(owner, lambda _: forget(key, None)), structure, stamp)
+
+    if weight is None or weight.requires_grad:  # optimisers may skip the version counter
+        _entries[key] = entry
+        return snapshots.take_weight(entry.structure, weight)
+    stamp = _stamp(weight) if trust_versions else None
+    weighted = entry.weighted
+    if weighted is None or not (
+        _vouches(entry.weight_stamp, stamp) or _equal(weighted.weight, weight)
+    ):
+        weighted, _ = snapshots.take_weight(entry.structure, weight)
+    _entries[key] = entry._replace(weighted=weighted, weight_stamp=stamp)
+    return weighted, weighted.weight
+
+
+def adjacency_in_op(edges: Tensor, weight: Tensor | None, num_nodes: int) -> Adjacency:
+    """The matrix for an op's arguments: snapshots, or raw tensors under compile and export."""
+    structure = snapshots.find_structure(edges, num_nodes)
+    if structure is None:  # compilers reuse buffers behind the version counter's back
+        weight = None if weight is None else weight.detach()
+        return lookup(edges.untyped_storage(), edges, weight, num_nodes, trust_versions=False)[0]
+    found = snapshots.find_adjacency(structure, weight)
+    return found or snapshots.take_weight(structure, weight)[0]
+
+
+def _stamp(tensor: Tensor) -> _Stamp | None:
+    if tensor.is_inference():
+        return None
+    state = (tensor._version, tensor.data_ptr(), tensor.shape, tensor.stride())
+    return _Stamp(weakref.ref(tensor), state)
+
+
+def _vouches(old: _Stamp | None, new: _Stamp | None) -> bool:
+    if old is None or new is None:
+        return False
+    return old.tensor() is new.tensor() and old.state == new.state
+
+
+def _equal(snapshot: Tensor | None, tensor: Tensor) -> bool:
+    if snapshot is None or snapshot.device != tensor.device:
+        return False
+    return torch.equal(snapshot, tensor)

@@ -1,0 +1,86 @@
+"""Generated stand-ins for well-known graphs, for the demo, the benchmarks and the tests.
+
+Each is an int64 edge_index: symmetric, sorted, without loops or duplicates. `scale` multiplies the
+node count and keeps the mean degree, as far as a small graph can hold it.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_SPECIES = (25449, 18108, 13015, 24679, 19354, 21236, 4125, 6568)  # those of ogbn-proteins
+
+
+def proteins_like(scale: float = 1.0, seed: int = 0) -> Tensor:
+    """132,534 nodes in eight blocks, 79M edges, median degree 380."""
+    rng = np.random.default_rng(seed)
+    block = np.repeat(np.arange(len(_SPECIES)), [max(1, round(n * scale)) for n in _SPECIES])
+    weight = np.minimum(rng.lognormal(0, 1, len(block)), 26)
+    return planted_edges(rng, block, weight, round(42.3e6 * scale), 0.79)
+
+
+def arxiv_like(scale: float = 1.0, seed: int = 0) -> Tensor:
+    """169,343 nodes in 40 scattered communities, 2.3M edges, hubs of about 10,000."""
+    return _long_tailed(seed, round(169_343 * scale), 6.9, 40, 1.15, 1000, scattered=True)
+
+
+def web_like(scale: float = 1.0, seed: int = 0) -> Tensor:
+    """325,557 nodes in runs of consecutive ids, 5.5M edges, hubs of about 18,000."""
+    return _long_tailed(seed, round(325_557 * scale), 9.2, 60, 1.5, 2000, scattered=False)
+
+
+def cora_like(scale: float = 1.0, seed: int = 0) -> Tensor:
+    """2,708 nodes in 7 scattered communities, 10,500 edges, hubs of about 150."""
+    return _long_tailed(seed, round(2_708 * scale), 1.97, 7, 0.6, 45, scattered=True)
+
+
+def _long_tailed(
+    seed: int,
+    num_nodes: int,
+    pairs_per_node: float,
+    communities: int,
+    sigma: float,
+    hub: float,
+    *,
+    scattered: bool,
+) -> Tensor:
+    rng = np.random.default_rng(seed)
+    block = np.arange(num_nodes) * communities // num_nodes
+    weight = rng.lognormal(0, sigma, num_nodes)
+    hubs = rng.choice(num_nodes, min(num_nodes, 20), replace=False)
+    weight[hubs] = hub * weight.mean() / np.arange(1, len(hubs) + 1)  # Zipf's law at the top
+    block = rng.permutation(block) if scattered else block
+    return planted_edges(rng, block, weight, round(num_nodes * pairs_per_node), 0.65)
+
+
+def planted_edges(
+    rng: np.random.Generator,
+    block: NDArray[np.integer],
+    weight: NDArray[np.floating],
+    pairs: int,
+    affinity: float,
+) -> Tensor:
+    """Draw both ends by weight, the second from the first one's block with chance `affinity`."""
+    num_nodes, members = len(block), np.argsort(block, kind="stable")
+    # A node holds lottery tickets in proportion to its weight, each block's side by side.
+    shares = np.maximum(1, np.rint(weight * 32 / weight.mean())).astype(np.int64)
+    tickets = np.repeat(members.astype(np.int32), shares[members])
+    sizes = np.bincount(block, shares).astype(np.int64)
+    starts = sizes.cumsum() - sizes
+
+    first = tickets[rng.integers(len(tickets), size=pairs)].astype(np.int64)
+    inside, own = rng.random(pairs) < affinity, block[first]
+    draw = (rng.random(pairs) * np.where(inside, sizes[own], len(tickets))).astype(np.int64)
+    second = tickets[draw + np.where(inside, starts[own], 0)].astype(np.int64)
+    del inside, own, draw
+
+    distinct = first != second
+    first, second = first[distinct], second[distinct]
+    keys = np.concatenate([first * num_nodes + second, second * num_nodes + first])
+    del first, second
+    keys.sort()
+    keys = keys[np.diff(keys, prepend=-1) != 0]
+    edges = np.empty((2, len(keys)), np.int64)
+    np.divmod(keys, num_nodes, out=(edges[0], edges[1]))
+    return torch.from_numpy(edges)

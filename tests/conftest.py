@@ -1,0 +1,65 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are imported
+
+import graphfuse as gf
+from graphfuse import _backends
+
+# CI sets this, so that a back end that fails to load cannot pass as a skip.
+REQUIRE_BACKENDS = os.getenv("GRAPHFUSE_REQUIRE_BACKENDS") == "1"
+
+
+def device_of(backend):
+    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
+
+
+def skip_unless_available(backend):
+    if problem := _backends.why_not(backend, device_of(backend)):
+        (pytest.fail if REQUIRE_BACKENDS else pytest.skip)(f"{backend} back end: {problem}")
+
+
+@pytest.fixture(params=_backends.NAMES)
+def backend(request):
+    """Runs the test once on each back end."""
+    skip_unless_available(request.param)
+    with gf.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    return device_of(backend)
+
+
+@pytest.fixture
+def cpp():
+    """Runs the test on the C++ back end."""
+    skip_unless_available("cpp")
+    with gf.use_backend("cpp"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _unwritten_memory_is_nan(monkeypatch):
+    """Fills what the library allocates with NaN, so that an element that no kernel wrote shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(like, shape, dtype=None):
+        out = new_empty(like, shape, dtype=dtype)
+        return out.fill_(torch.nan) if out.is_floating_point() else out
+
+    monkeypatch.setattr("graphfuse._memory.empty", poisoned)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
