@@ -1,0 +1,117 @@
+"""Tile shapes and grid sizes, as pure functions of the problem and a `Tuning`."""
+
+import math
+from typing import Literal, NamedTuple
+
+VECTOR_BYTES = 16  # the widest load
+
+Work = Literal["gather", "gather_whole_rows", "stream", "nodes"]
+
+
+class Tuning(NamedTuple):
+    """The defaults are reasoned from an H100's specification; they have not been timed."""
+
+    warp_size: int = 32
+    gather_threads: int = 128  # small programs, so that many share a multiprocessor
+    gather_rows: int = 32  # at most: a tile runs for as long as its longest row
+    neighbours: int = 4  # loads in flight for each thread: latency against registers
+    slab_bytes: int = 128  # of a row, where slabs keep the gather in L2: one cache line
+    cache_bytes: int = 48 << 20  # L2
+    row_bytes: int = 1024  # of a row, where the matrix fits L2 whole or not even as a slab
+    widest: int = 1024  # columns that one program holds in registers
+    piece: int | None = None  # rows with more edges are cut; None chooses from the graph
+    min_programs: int = 256  # a small graph needs every multiprocessor more than it needs balance
+    max_programs: int = 8192  # each program may write a row of partial column sums
+    stream_threads: int = 256
+    stream_elements: int = 16  # for each thread: 16 rows to a program at D = 256
+    node_run: int = 2048  # nodes that one program reduces
+    fit: bool = False  # shrink tiles to the data, which would recompile for each N
+
+
+# The interpreter's time goes by operations, not elements, so it gets few and large tiles.
+INTERPRETER = Tuning(
+    gather_threads=2048,
+    gather_rows=1024,
+    neighbours=16,
+    cache_bytes=0,
+    row_bytes=8192,
+    min_programs=1,
+    max_programs=2,
+    stream_threads=8192,
+    node_run=1 << 16,
+    fit=True,
+)
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    neighbours: int
+    warps: int
+
+    def grid(self, num_rows: int, width: int) -> tuple[int, int]:
+        """Row tiles vary fastest, so a card finishes one column slab before it starts the next."""
+        return -(-num_rows // self.rows), -(-width // self.columns)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def padded_width(width: int, itemsize: int) -> int:
+    """The row stride at which every row starts on a vector boundary. One column needs none."""
+    vector = VECTOR_BYTES // itemsize
+    return width if width == 1 else -(-width // vector) * vector
+
+
+def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: Tuning) -> Tile:
+    """The tile for one kind of work on a [num_rows, width] matrix.
+
+    On a GPU `num_rows` only decides whether a gather runs in slabs, so a kernel has two forms
+    however many graphs it meets.
+    """
+    columns = min(_power_of_two(width), tuning.widest)
+    neighbours = 1
+    if work == "nodes":
+        threads = tuning.stream_threads
+        rows = 2 * threads
+    elif work == "stream":
+        threads = tuning.stream_threads
+        per_thread = min(tuning.stream_elements, 4 * columns) // (2 if itemsize == 8 else 1)
+        rows = max(1, threads * per_thread // columns)
+    else:
+        columns = min(_power_of_two(padded_width(width, itemsize)), tuning.widest)
+        if work == "gather" or width > tuning.widest:
+            matrix_fits = 2 * num_rows * width * itemsize <= tuning.cache_bytes  # with its output
+            slab_fits = num_rows * tuning.slab_bytes <= tuning.cache_bytes
+            span = tuning.slab_bytes if slab_fits and not matrix_fits else tuning.row_bytes
+            columns = min(columns, span // itemsize)
+        threads_per_row = max(1, columns * itemsize // VECTOR_BYTES)
+        rows = min(max(1, tuning.gather_threads // threads_per_row), tuning.gather_rows)
+        threads, neighbours = rows * threads_per_row, tuning.neighbours
+    if tuning.fit:
+        rows = min(rows, _power_of_two(num_rows))
+    return Tile(rows, columns, neighbours, min(max(1, threads // tuning.warp_size), 16))
+
+
+def piece_length(num_edges: int, longest: int, tuning: Tuning) -> int:
+    """The most rows that one lane adds up in a row.
+
+    Long enough that few rows are cut, short enough to leave thousands of tiles. Never below the
+    square root of the longest row, which bounds the rounding drift of both levels of its sum.
+    """
+    if tuning.piece is not None:
+        return tuning.piece
+    by_size = min(max(_power_of_two(num_edges >> 15), 128), 1024)
+    return max(by_size, _power_of_two(math.isqrt(longest)))
+
+
+def step_programs(num_rows: int, num_edges: int, longest: int, tile: Tile, tuning: Tuning) -> int:
+    """How many programs share the tiles of one slab, for rows that are not cut.
+
+    Tiles are sorted by length and dealt round-robin, so no program exceeds the mean by more than
+    the longest tile. A mean of 0.4 such tiles keeps the busiest within 3.5 times the mean.
+    """
+    tiles = -(-num_rows // tile.rows)
+    balanced = 5 * num_edges // (2 * tile.rows * longest) if longest else tiles
+    return min(max(balanced, tuning.min_programs, tiles // 64), tuning.max_programs, tiles)

@@ -1,0 +1,128 @@
+"""The one loop that gathers and adds rows, and the sums that need nothing else."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import runtime
+from .config import piece_length
+from .runs import Runs, group_runs, locate_run
+from .tiles import load_rows
+
+
+@triton.jit
+def gather(
+    total: tl.tensor,  # [R, C]
+    x: tl.tensor,
+    start: tl.tensor,  # [R]
+    length: tl.tensor,  # [R]
+    column: tl.tensor,  # [C]
+    ids: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    affine: tl.tensor,
+    num_nodes: tl.tensor,
+    STRIDE: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
+) -> tl.tensor:
+    """total[r] + sum of weight[e] * scale[j] * affine(x)[j], j = ids[e], over the e of run r.
+
+    Each of `ids`, `weight`, `scale` and `affine` may be None, and then costs nothing.
+    """
+    slot = tl.arange(0, NEIGHBOURS)[:, None, None]
+    first = start[None, :, None] + slot  # [B, R, 1]
+    remaining = length[None, :, None] - slot
+    longest = tl.max(length)
+    done = 0
+    while done < longest:  # not `range`: Triton 3.6 cannot interpret one with a loaded bound
+        live = done < remaining
+        edge = first + done
+        source = edge if ids is None else tl.load(ids + edge, live, 0)
+        rows = load_rows(x, source, live, column[None, None, :], affine, num_nodes, STRIDE)
+        if scale is not None:
+            rows *= tl.load(scale + source, live, 0.0)
+        if weight is not None:
+            rows *= tl.load(weight + edge, live, 0.0).to(rows.dtype)
+        total += tl.sum(rows, 0)  # [B, R, C] -> [R, C]
+        done += NEIGHBOURS
+    return total
+
+
+@runtime.kernel("x", "out")
+def sum_runs_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    num_runs: tl.tensor,
+    num_items: tl.tensor,
+    bounds: tl.tensor,
+    span: tl.tensor,
+    ids: tl.tensor,
+    weight: tl.tensor,
+    scale: tl.tensor,
+    affine: tl.tensor,
+    num_nodes: tl.tensor,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
+) -> None:
+    run = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    start, length = locate_run(run, num_runs, num_items, bounds, span)
+    total = tl.full((ROWS, COLUMNS), 0, out.dtype.element_ty)
+    total = gather(
+        total, x, start, length, column, ids, weight, scale, affine, num_nodes, STRIDE, NEIGHBOURS
+    )
+    inside = (run < num_runs)[:, None] & (column < STRIDE)[None, :]
+    tl.store(out + run[:, None] * STRIDE + column[None, :], total, inside)
+
+
+def sum_runs(
+    x: Tensor,
+    runs: Runs,
+    weight: Tensor | None = None,
+    scale: Tensor | None = None,
+    affine: Tensor | None = None,
+) -> Tensor:
+    """[runs, D] in float32 or float64: `gather` over each run."""
+    num_nodes, stride = x.shape
+    out = x.new_empty(runs.num_runs, stride, dtype=runtime.compute_dtype(x))
+    if runs.num_runs == 0:
+        return out
+    tile = runtime.tile_for("gather", num_nodes, stride, x.element_size())
+    runtime.launch(
+        sum_runs_kernel,
+        tile.grid(runs.num_runs, stride),
+        x.device,
+        x=x,
+        out=out,
+        **runs._asdict(),
+        weight=weight,
+        scale=scale,
+        affine=affine,
+        num_nodes=num_nodes,
+        STRIDE=stride,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        NEIGHBOURS=tile.neighbours,
+        num_warps=tile.warps,
+    )
+    return out
+
+
+def column_sums(
+    x: Tensor,
+    scale: Tensor,
+    group_ids: Tensor | None = None,
+    num_groups: int = 1,
+    affine: Tensor | None = None,
+) -> Tensor:
+    """[G, D]: the sum of scale[i] * affine(x)[i] over each group."""
+    span = piece_length(len(x), len(x), runtime.tuning)
+    first, *rest = group_runs(group_ids, num_groups, len(x), span)
+    sums = sum_runs(x, first, scale=scale, affine=affine)
+    if not rest:
+        return sums
+    # One lane would add a single group's runs one after another; torch spreads them out.
+    return torch.sum(sums, 0, keepdim=True) if group_ids is None else sum_runs(sums, rest[0])

@@ -1,0 +1,180 @@
+"""Two numbers for each row: its mean and NStd, or its dot products with a gradient.
+
+A program that sees a whole row writes them at once. Otherwise it writes those of its column slab
+to a [slabs, 2, N] table, which a per-node kernel merges.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import runtime
+from .tiles import load_rows
+
+
+@triton.jit
+def _nstd(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    variance = squares / WIDTH + tl.full((), eps, squares.dtype)
+    return tl.sqrt(variance) if variance.dtype == tl.float64 else tl.sqrt_rn(variance)
+
+
+@triton.jit
+def _finite_or_zero(value: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(value) < float("inf"), value, 0.0)
+
+
+@triton.jit
+def store_row_stats(
+    stats: tl.tensor,
+    value: tl.tensor,  # [R, C], slab `program_id(1)` of each row
+    row: tl.tensor,  # [R, 1]
+    live: tl.tensor,  # [R, 1]
+    column: tl.tensor,  # [1, C]
+    other: tl.tensor,
+    other_mean: tl.tensor,
+    eps: tl.tensor,
+    num_nodes: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The moments of `value`; with `other`, sum(value) and sum(value * (other - other_mean))."""
+    slab = tl.program_id(1)
+    inside = column < WIDTH
+    if other is not None:
+        centered = load_rows(other, row, live, column, None, num_nodes, WIDTH)
+        centered -= tl.load(other_mean + row, live, 0.0)
+        first = tl.sum(tl.where(inside, value, 0.0), 1, keep_dims=True)
+        second = tl.sum(tl.where(inside, value * centered, 0.0), 1, keep_dims=True)
+    else:
+        # Averaging differences from the first element makes the mean of a constant row exact.
+        pivot = tl.sum(tl.where(column == slab * COLUMNS, value, 0.0), 1, keep_dims=True)
+        pivot = _finite_or_zero(pivot)
+        count = tl.minimum(WIDTH - slab * COLUMNS, COLUMNS)
+        first = pivot + tl.sum(tl.where(inside, value - pivot, 0.0), 1, keep_dims=True) / count
+        centered = tl.where(inside, value - first, 0.0)
+        second = tl.sum(centered * centered, 1, keep_dims=True)
+        if WIDTH <= COLUMNS:
+            second = _nstd(second, eps, WIDTH)
+    entry = stats + 2 * slab.to(tl.int64) * num_nodes + row
+    tl.store(entry, first, live)
+    tl.store(entry + num_nodes, second, live)
+    return first, second
+
+
+@runtime.kernel()
+def merge_slabs_kernel(
+    slabs: tl.tensor,
+    stats: tl.tensor,
+    eps: tl.float64,
+    num_nodes: tl.tensor,
+    MOMENTS: tl.constexpr,
+    SLABS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    NODES: tl.constexpr,
+) -> None:
+    node = tl.program_id(0).to(tl.int64) * NODES + tl.arange(0, NODES)
+    live = node < num_nodes
+    stride = 2 * num_nodes.to(tl.int64)
+    first = tl.full((NODES,), 0, stats.dtype.element_ty)
+    second = tl.full((NODES,), 0, stats.dtype.element_ty)
+    if MOMENTS:
+        pivot = _finite_or_zero(tl.load(slabs + node, live, 0.0))
+        for slab in range(SLABS):
+            count = tl.minimum(WIDTH - slab * COLUMNS, COLUMNS)
+            first += count * (tl.load(slabs + slab * stride + node, live, 0.0) - pivot)
+        first = pivot + first / WIDTH
+        for slab in range(SLABS):
+            count = tl.minimum(WIDTH - slab * COLUMNS, COLUMNS)
+            entry = slabs + slab * stride + node
+            gap = tl.load(entry, live, 0.0) - first
+            second += tl.load(entry + num_nodes, live, 0.0) + count * gap * gap
+        second = _nstd(second, eps, WIDTH)
+    else:
+        for slab in range(SLABS):
+            entry = slabs + slab * stride + node
+            first += tl.load(entry, live, 0.0)
+            second += tl.load(entry + num_nodes, live, 0.0)
+    tl.store(stats + node, first, live)
+    tl.store(stats + num_nodes + node, second, live)
+
+
+def new_slab_stats(x: Tensor, num_slabs: int) -> Tensor:
+    """The table that `store_row_stats` fills."""
+    return x.new_empty(2 * num_slabs, len(x), dtype=runtime.compute_dtype(x))
+
+
+def merge_slabs(slabs: Tensor, width: int, columns: int, eps: float | None) -> Tensor:
+    """[2, N]: moments if `eps` is given, otherwise dot products."""
+    if width <= columns:
+        return slabs
+    num_nodes = slabs.shape[1]
+    stats = slabs.new_empty(2, num_nodes)
+    tile = runtime.tile_for("nodes", num_nodes)
+    runtime.launch(
+        merge_slabs_kernel,
+        tile.grid(num_nodes, 1),
+        slabs.device,
+        slabs=slabs,
+        stats=stats,
+        eps=eps or 0.0,
+        num_nodes=num_nodes,
+        MOMENTS=eps is not None,
+        SLABS=len(slabs) // 2,
+        WIDTH=width,
+        COLUMNS=columns,
+        NODES=tile.rows,
+        num_warps=tile.warps,
+    )
+    return stats
+
+
+@runtime.kernel("x", "other")
+def row_stats_kernel(
+    x: tl.tensor,
+    other: tl.tensor,
+    other_mean: tl.tensor,
+    stats: tl.tensor,
+    eps: tl.float64,
+    num_nodes: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = row < num_nodes
+    value = load_rows(x, row, live, column, None, num_nodes, WIDTH)
+    store_row_stats(
+        stats, value, row, live, column, other, other_mean, eps, num_nodes, WIDTH, COLUMNS
+    )
+
+
+def row_stats(
+    x: Tensor,
+    *,
+    eps: float | None = None,
+    other: Tensor | None = None,
+    other_mean: Tensor | None = None,
+) -> Tensor:
+    """[2, N]: with `eps` the moments of x, with `other` its dot products."""
+    num_nodes, width = x.shape
+    tile = runtime.tile_for("stream", num_nodes, width, x.element_size())
+    grid = tile.grid(num_nodes, width)
+    slabs = new_slab_stats(x, grid[1])
+    runtime.launch(
+        row_stats_kernel,
+        grid,
+        x.device,
+        x=x,
+        other=other,
+        other_mean=other_mean,
+        stats=slabs,
+        eps=eps or 0.0,
+        num_nodes=num_nodes,
+        WIDTH=width,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        num_warps=tile.warps,
+    )
+    return merge_slabs(slabs, width, tile.columns, eps)

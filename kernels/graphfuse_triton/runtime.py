@@ -1,0 +1,77 @@
+"""How kernels are declared and launched, and the tuning in force."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .config import INTERPRETER, VECTOR_BYTES, Tile, Tuning, Work, launch_config, padded_width
+
+INTERPRETED: bool = triton.knobs.runtime.interpret  # Triton decides as each kernel is defined
+# A fused multiply-add would let a row's statistics see more digits than were stored.
+COMPILE_OPTIONS = {"enable_fp_fusion": False}
+
+tuning = INTERPRETER if INTERPRETED else Tuning(warp_size=64 if torch.version.hip else 32)
+_interpreter_lock = threading.Lock()
+
+
+@contextmanager
+def use_tuning(alternative: Tuning) -> Iterator[None]:
+    """For sweeps and tests. Process-wide, because autograd runs backward on its own threads."""
+    global tuning
+    previous, tuning = tuning, alternative
+    try:
+        yield
+    finally:
+        tuning = previous
+
+
+def tile_for(work: Work, num_rows: int, width: int = 1, itemsize: int = 4) -> Tile:
+    return launch_config(work, num_rows, width, itemsize, tuning)
+
+
+def kernel(*matrices: str) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit`, specialised on constants and on the alignment of `matrices` alone.
+
+    By default Triton also specialises on each integer and pointer, which would compile again for
+    an N that is 1 or a multiple of 16, or for a row of a [3, N] table.
+    """
+
+    def declare(function: Callable[..., None]) -> Any:
+        parameters = inspect.signature(function).parameters.values()
+        varying = [p.name for p in parameters if p.annotation is tl.tensor]
+        return triton.jit(function, do_not_specialize=[n for n in varying if n not in matrices])
+
+    return declare
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
+    """Run `kernel` on the current stream of `device`."""
+    if INTERPRETED:
+        # The interpreter keeps its state in globals, and NumPy would warn about masked lanes.
+        with _interpreter_lock, np.errstate(all="ignore"):
+            kernel[grid](**arguments)
+    else:
+        with torch.cuda.device(device):
+            kernel[grid](**arguments, **COMPILE_OPTIONS)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy padded with zero columns, whose rows can be read with 128-bit loads."""
+    width = x.shape[1]
+    padding = padded_width(width, x.element_size()) - width
+    if padding:
+        return pad(x, (0, padding))
+    return x.clone() if x.data_ptr() % VECTOR_BYTES else x
