@@ -1,0 +1,1 @@
+"""The machinery behind ``graphfuse train``. Only `settings` imports without the train extra."""

@@ -1,0 +1,136 @@
+"""Parsing and checking the gzipped CSV files of ogbn-arxiv and ogbn-proteins."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .dataset import Dataset, Split
+from .files import reading
+
+_CHUNK_ROWS = 1 << 20  # proteins has 40M rows of edge features, which are never all in memory
+_SHARED = ("num-node-list", "num-edge-list", "edge", "node-label")
+
+
+def raw_files(name: str) -> dict[str, str]:
+    """The role and relative path of every file that is read."""
+    features, split = ("node-feat", "time") if name == "ogbn-arxiv" else ("edge-feat", "species")
+    files = {role: f"raw/{role}.csv.gz" for role in (*_SHARED, features)}
+    return files | {role: f"split/{split}/{role}.csv.gz" for role in Split._fields}
+
+
+def parse(name: str, folder: Path) -> Dataset:
+    paths = {role: folder / file for role, file in raw_files(name).items()}
+    for path in paths.values():  # before the minute of parsing, not after it
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is missing; remove {folder} to download it afresh")
+    nodes, edge_count = _count(paths["num-node-list"]), _count(paths["num-edge-list"])
+    by_nodes, by_edges = paths["num-node-list"], paths["num-edge-list"]
+
+    arxiv = name == "ogbn-arxiv"
+    y = _ids(paths["node-label"], *((1, 40) if arxiv else (112, 2)))
+    _check_rows(paths["node-label"], len(y), nodes, by_nodes)
+    split = _split(paths, nodes)
+    edges = _ids(paths["edge"], 2, nodes)
+    _check_rows(paths["edge"], len(edges), edge_count, by_edges)
+    if arxiv:
+        x = np.concatenate(list(_chunks(paths["node-feat"], 128)), dtype=np.float32)
+        _check_rows(paths["node-feat"], len(x), nodes, by_nodes)
+    else:
+        x = _mean_over_edges(paths["edge-feat"], edges, nodes, by_edges)
+    labels = torch.from_numpy(y[:, 0]).long() if arxiv else torch.from_numpy(y).float()
+    features = torch.from_numpy(x).contiguous()
+    return Dataset(features, _undirected(edges, nodes), labels.contiguous(), split)
+
+
+def _chunks(path: Path, columns: int) -> Iterator[np.ndarray]:
+    """Blocks of finite float64 rows, which hold every int32 exactly."""
+    done = 0
+    with (
+        reading(path),
+        pd.read_csv(path, header=None, dtype=np.float64, chunksize=_CHUNK_ROWS) as blocks,
+    ):
+        for block in blocks:
+            values = block.to_numpy()
+            if values.shape[1] != columns:
+                raise ValueError(f"expected {columns} columns, found {values.shape[1]}")
+            _refuse(~(np.abs(values) <= np.finfo(np.float32).max), values, done, "a finite number")
+            done += len(values)
+            yield values
+
+
+def _refuse(bad: np.ndarray, values: np.ndarray, done: int, wanted: str, where: str = "") -> None:
+    if bad.any():
+        row, column = np.argwhere(bad)[0]
+        value = values[row, column]
+        found = "nothing" if np.isnan(value) else f"{value:.12g}"
+        raise ValueError(
+            f"{where}row {done + row + 1}, column {column + 1} should be {wanted}; found {found}"
+        )
+
+
+def _ids(path: Path, columns: int, limit: int) -> np.ndarray:
+    """A table of whole numbers in [0, limit)."""
+    blocks, done = [], 0
+    for values in _chunks(path, columns):
+        bad = (values < 0) | (values >= limit) | (values != np.floor(values))
+        _refuse(bad, values, done, f"a whole number from 0 to {limit - 1}", f"{path}: ")
+        blocks.append(values.astype(np.int32))
+        done += len(values)
+    return np.concatenate(blocks)
+
+
+def _count(path: Path) -> int:
+    table = _ids(path, 1, 2**31)
+    if len(table) != 1:
+        raise ValueError(f"{path} should hold one number, but has {len(table)} rows")
+    return int(table[0, 0])
+
+
+def _check_rows(path: Path, found: int, expected: int, authority: Path) -> None:
+    if found != expected:
+        raise ValueError(f"{path} has {found} rows, but {authority.name} says {expected}")
+
+
+def _split(paths: dict[str, Path], nodes: int) -> Split:
+    """OGB puts every node in exactly one part, so a short or overlapping file shows."""
+    parts, uses = [], np.zeros(nodes, dtype=np.int64)
+    for role in Split._fields:
+        ids = _ids(paths[role], 1, nodes)[:, 0]
+        uses += np.bincount(ids, minlength=nodes)
+        if uses.max() > 1:
+            raise ValueError(f"{paths[role]} lists node {uses.argmax()}, already in the split")
+        parts.append(torch.from_numpy(ids).long())
+    if uses.min() == 0:
+        names = ", ".join(str(paths[role]) for role in Split._fields)
+        raise ValueError(f"node {uses.argmin()} is in none of {names}; one is incomplete")
+    return Split(*parts)
+
+
+def _mean_over_edges(path: Path, edges: np.ndarray, nodes: int, authority: Path) -> np.ndarray:
+    sums, degree, done = np.zeros((8, nodes)), np.zeros(nodes), 0
+    for values in _chunks(path, 8):
+        ends = edges[done : done + len(values)]
+        done += len(values)
+        if done > len(edges):
+            continue  # only counting, for the message below
+        for end in ends.T.astype(np.intp, order="C"):
+            degree += np.bincount(end, minlength=nodes)
+            for total, column in zip(sums, values.T, strict=True):
+                total += np.bincount(end, column, minlength=nodes)
+    _check_rows(path, done, len(edges), authority)
+    return (sums / np.maximum(degree, 1)).T.astype(np.float32)
+
+
+def _undirected(edges: np.ndarray, nodes: int) -> torch.Tensor:
+    """Each linked pair once in each direction, as int32: half the memory of PyG's helpers."""
+    low, high = np.minimum(*edges.T), np.maximum(*edges.T)
+    keys = (low.astype(np.int64) * nodes + high)[low != high]
+    keys.sort()
+    first = np.ones(len(keys), dtype=bool)
+    first[1:] = keys[1:] != keys[:-1]
+    keys = keys[first]
+    pairs = torch.from_numpy(np.array(np.divmod(keys, nodes), dtype=np.int32))
+    return torch.cat([pairs, pairs.flip(0)], dim=1)

@@ -1,0 +1,182 @@
+"""The measures of the ResNorm and GCN+ papers, none of which forms an N x N matrix.
+
+Functions that take an ``edge_index`` read it as a simple undirected graph: direction, duplicates
+and self loops are ignored. Sums over features are taken in float64, and nothing is differentiable.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import graphfuse as gf
+
+__all__ = [
+    "Group",
+    "Smoothness",
+    "accuracy",
+    "accuracy_by_degree",
+    "accuracy_by_nstd",
+    "intra_class_rate",
+    "roc_auc",
+    "smoothness_ratios",
+    "smoothness_score",
+]
+
+
+class Smoothness(NamedTuple):
+    """The GCN+ paper's M_smooth and M_non_smooth, which sum to one."""
+
+    m_smooth: float
+    m_non_smooth: float
+
+
+class Group(NamedTuple):
+    """``size`` nodes whose degree or NStd runs from ``low`` to ``high``, both included."""
+
+    low: float
+    high: float
+    size: int
+    accuracy: float
+
+
+def smoothness_score(x: Tensor, graph: Any) -> float:
+    """``trace(X^T (I - P) X)``, the ResNorm paper's Eq. 9. Near zero means over-smoothed.
+
+    ``graph`` is anything `graphfuse.propagate` takes; the paper's P is the default one.
+    """
+    x = _matrix(x, "x").double()
+    return float((x * (x - gf.propagate(x, graph))).sum())
+
+
+def smoothness_ratios(x: Tensor, edge_index: Tensor) -> Smoothness:
+    """The GCN+ paper's Eq. 5 and 6: the mean squared distance over linked pairs and over
+    unlinked pairs, as shares of their sum. Both are NaN if all rows are equal.
+    """
+    x = _matrix(x, "x").double()
+    nodes = len(x)
+    pairs = _pairs(edge_index, nodes)
+    linked = pairs.shape[1]
+    unlinked = nodes * (nodes - 1) // 2 - linked
+    if linked == 0 or unlinked == 0:
+        raise ValueError(f"need both linked and unlinked pairs, got {linked} and {unlinked}")
+    x = x - x[0]  # makes equal rows exactly zero, which subtracting the mean alone does not
+    x = x - x.mean(0)
+    squares = x.square().sum(1)
+    adjacency = gf.Graph(pairs, num_nodes=nodes, normalization=None, self_loops=False)
+    near = (_degree(pairs, nodes) * squares).sum() - 2 * (x * gf.propagate(x, adjacency)).sum()
+    d_smooth = near.clamp(min=0) / linked
+    d_non_smooth = (nodes * squares.sum() - near).clamp(min=0) / unlinked
+    share = float(d_smooth / (d_smooth + d_non_smooth))
+    return Smoothness(share, 1 - share)
+
+
+def intra_class_rate(y: Tensor, edge_index: Tensor) -> Tensor:
+    """For each node, the share of its neighbours in its own class; NaN if it has none."""
+    if y.dim() != 1:
+        raise ValueError(f"y must hold one class per node, got shape {tuple(y.shape)}")
+    pairs = _pairs(edge_index, len(y))
+    alike = pairs[:, y[pairs[0]] == y[pairs[1]]]
+    return _degree(alike, len(y)) / _degree(pairs, len(y))
+
+
+def accuracy(logits: Tensor, y: Tensor) -> float:
+    """The share of right answers. ``y`` is ``[N]`` classes, or ``[N, tasks]`` of 0 and 1."""
+    return float(_correct(logits, y).mean())
+
+
+def roc_auc(logits: Tensor, y: Tensor) -> float:
+    """The mean ROC-AUC over the columns of ``y`` that hold both 0 and 1, as OGB scores it."""
+    if _matrix(logits, "logits").shape != y.shape:
+        raise ValueError(f"logits are {tuple(logits.shape)} but y is {tuple(y.shape)}")
+    areas = []
+    for scores, labels in zip(logits.detach().T, y.T, strict=True):
+        positive, negative = scores[labels == 1], scores[labels == 0].sort().values
+        if len(positive) and len(negative):
+            below = torch.searchsorted(negative, positive).sum()
+            not_above = torch.searchsorted(negative, positive, right=True).sum()
+            areas.append(int(below + not_above) / (2 * len(positive) * len(negative)))
+    if not areas:
+        raise ValueError("ROC-AUC needs a task with both a positive and a negative node")
+    return float("nan") if logits.isnan().any() else sum(areas) / len(areas)
+
+
+def accuracy_by_degree(
+    logits: Tensor,
+    y: Tensor,
+    edge_index: Tensor,
+    nodes: Tensor | None = None,
+    *,
+    bounds: Sequence[int] = (1, 2, 4, 8, 16),
+) -> list[Group]:
+    """Accuracy from tail to head, over ``nodes`` (ids or a mask; all by default).
+
+    ``bounds`` are the groups' largest degrees, and one more group takes the rest. Empty groups
+    are left out.
+    """
+    if list(bounds) != sorted(set(bounds)):
+        raise ValueError(f"bounds must increase, got {list(bounds)}")
+    chosen = slice(None) if nodes is None else nodes
+    correct = _correct(logits, y)[chosen]
+    degree = _degree(_pairs(edge_index, len(y)), len(y))[chosen]
+    group = torch.bucketize(degree, degree.new_tensor(bounds))
+    return _groups(degree, correct, [(group == g).nonzero()[:, 0] for g in range(len(bounds) + 1)])
+
+
+def accuracy_by_nstd(
+    logits: Tensor, y: Tensor, nodes: Tensor | None = None, *, groups: int = 5
+) -> list[Group]:
+    """Accuracy over ``nodes`` in groups of equal size, from the smallest NStd of the logits up."""
+    if groups < 1:
+        raise ValueError(f"groups must be at least 1, got {groups}")
+    chosen = slice(None) if nodes is None else nodes
+    correct = _correct(logits, y)[chosen]
+    nstd = logits.detach()[chosen].double().std(1, correction=0)
+    return _groups(nstd, correct, nstd.argsort(stable=True).tensor_split(groups))
+
+
+def _groups(key: Tensor, correct: Tensor, members: Sequence[Tensor]) -> list[Group]:
+    return [
+        Group(key[ids].min().item(), key[ids].max().item(), len(ids), float(correct[ids].mean()))
+        for ids in members
+        if len(ids)
+    ]
+
+
+def _correct(logits: Tensor, y: Tensor) -> Tensor:
+    """Per node: 1 or 0, or with several tasks the share of them that is right."""
+    if y.shape == _matrix(logits, "logits").shape[:1]:
+        return (logits.argmax(1) == y).double()
+    if y.shape == logits.shape and y.shape[1] > 0 and bool(((y == 0) | (y == 1)).all()):
+        return ((logits > 0) == y.bool()).double().mean(1)
+    raise ValueError(
+        f"for logits of shape {tuple(logits.shape)}, y must be one class per node or one 0 or 1 "
+        f"per logit; got shape {tuple(y.shape)}"
+    )
+
+
+def _matrix(x: Tensor, name: str) -> Tensor:
+    if x.dim() != 2:
+        raise ValueError(f"{name} must be [N, D], got shape {tuple(x.shape)}")
+    return x.detach()
+
+
+def _pairs(edge_index: Tensor, nodes: int) -> Tensor:
+    """Each linked pair of distinct nodes once, as ``[2, pairs]``."""
+    if not isinstance(edge_index, Tensor) or edge_index.is_floating_point():
+        raise TypeError("edge_index must be an integer tensor of shape [2, E]")
+    if edge_index.dim() != 2 or len(edge_index) != 2:
+        raise ValueError(f"edge_index must be [2, E], got shape {tuple(edge_index.shape)}")
+    low, high = edge_index.aminmax(dim=0)
+    if len(low) and (low.min() < 0 or high.max() >= nodes):
+        raise ValueError(
+            f"edge_index has ids from {int(low.min())} to {int(high.max())}, "
+            f"but there are {nodes} nodes"
+        )
+    keys = (low.long() * nodes + high)[low != high].unique()
+    return torch.stack([keys // nodes, keys % nodes])
+
+
+def _degree(pairs: Tensor, nodes: int) -> Tensor:
+    return pairs.flatten().bincount(minlength=nodes)

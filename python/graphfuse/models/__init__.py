@@ -1,0 +1,13 @@
+"""Node classifiers from the ResNorm and GCN+ papers.
+
+Every model is called as ``model(x, graph)`` and returns logits. ``x`` is dense, torch-sparse or
+`SparseFeatures`; ``graph`` is an ``edge_index`` or, to lay it out only once, the result of
+``model.build_graph(edge_index, num_nodes)``. GATv2 and three of the norms need PyG.
+"""
+
+from ._decoupled import APPNP, GCNPlus
+from ._features import SparseFeatures
+from ._norms import NORMS
+from ._stacked import GCN, GATv2, GCNStar, GraphSAGE
+
+__all__ = ["APPNP", "GCN", "NORMS", "GATv2", "GCNPlus", "GCNStar", "GraphSAGE", "SparseFeatures"]

@@ -1,0 +1,56 @@
+"""What every model shares: weights, dropout, and the forms its inputs may take."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import graphfuse as gf
+
+from ._features import Features, SparseFeatures, dropout, project
+
+
+class NodeClassifier(nn.Module):
+    """Layer i has ``weights[i]``, of shape ``[in, branches * out]``, and ``biases[i]``."""
+
+    _branches = 1  # linear maps per layer; they sit side by side so that x is read once
+
+    def __init__(self, widths: list[int], dropout: float) -> None:
+        super().__init__()
+        if min(widths) < 1:
+            raise ValueError(f"every layer needs at least one channel, got widths {widths}")
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be in [0, 1), got {dropout}")
+        self.dropout = dropout
+        self.weights = nn.ParameterList(
+            torch.cat([_glorot(rows, columns) for _ in range(self._branches)], dim=1)
+            for rows, columns in pairwise(widths)
+        )
+        self.biases = nn.ParameterList(torch.zeros(width) for width in widths[1:])
+
+    def build_graph(self, edge_index: Tensor, num_nodes: int) -> Any:
+        """The graph in the form this model propagates over, to pass to every later call."""
+        return gf.Graph(edge_index, num_nodes=num_nodes)
+
+    def forward(self, x: Features, graph: Tensor | gf.Graph) -> Tensor:
+        """Logits, ``[N, out_channels]``."""
+        if isinstance(x, Tensor) and x.layout != torch.strided:
+            x = SparseFeatures(x)
+        if not isinstance(graph, gf.Graph):
+            graph = self.build_graph(graph, x.shape[-2])
+        return self._logits(x, graph)
+
+    def _logits(self, x: Features, graph: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _drop(self, x: Any) -> Any:
+        return dropout(x, self.dropout) if self.training else x
+
+    def _linear(self, x: Features, layer: int) -> Tensor:
+        """Dropout, then the layer's weights; its bias is left to the caller."""
+        return project(self._drop(x), self.weights[layer])
+
+
+def _glorot(rows: int, columns: int) -> Tensor:
+    return nn.init.xavier_uniform_(torch.empty(rows, columns))

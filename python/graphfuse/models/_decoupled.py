@@ -1,0 +1,90 @@
+"""Models with two linear layers and K parameter-free propagation steps."""
+
+from torch import Tensor
+
+import graphfuse as gf
+
+from ._base import NodeClassifier
+from ._features import Features
+from ._norms import make_norm
+
+
+class GCNPlus(NodeClassifier):
+    """The GCN+ paper's Eq. 12: ``norm(GCN+(relu(X W1 + b1)) W2 + b2)``.
+
+    W2 commutes with the iteration, so the K steps run at the class width where that is narrower.
+    ``every_step=True`` instead applies ResNorm after each step, at the hidden width.
+    ``repulsion`` is the paper's beta times the number of nodes.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        *,
+        K: int = 16,
+        alpha: float = 9.0,
+        repulsion: float = 0.0,
+        normalization: str = "sym",
+        dropout: float = 0.5,
+        norm: str = "none",
+        e: float = 0.1,
+        gamma: float = 0.5,
+        every_step: bool = False,
+    ) -> None:
+        super().__init__([in_channels, hidden_channels, out_channels], dropout)
+        if every_step and norm != "resnorm":
+            raise ValueError(f"every_step needs norm='resnorm', got {norm!r}")
+        self.normalization = normalization
+        self._propagate_hidden = every_step or hidden_channels < out_channels
+        self.propagation = gf.FusedGCNPlus(
+            K,
+            alpha=alpha,
+            repulsion=repulsion,
+            norm=gf.FusedResNorm(e=e, gamma=gamma) if every_step else None,
+            every_step=every_step,
+        )
+        self.norm = make_norm("none" if every_step else norm, out_channels, e, gamma)
+
+    def build_graph(self, edge_index: Tensor, num_nodes: int) -> gf.Graph:
+        return gf.Graph(edge_index, num_nodes=num_nodes, normalization=self.normalization)
+
+    def _logits(self, x: Features, graph: gf.Graph) -> Tensor:
+        h = self._drop((self._linear(x, 0) + self.biases[0]).relu_())
+        if self._propagate_hidden:
+            z = self.propagation(h, graph) @ self.weights[1]
+        else:
+            z = self.propagation(h @ self.weights[1], graph)
+        # Unlike W2, the bias does not commute: rows of the "sym" operator do not sum to one.
+        return self.norm(z + self.biases[1])
+
+
+class APPNP(NodeClassifier):
+    """``norm(PageRank(MLP(X)))``, as in the ResNorm paper's Table III; ResNorm is fused.
+
+    ``alpha`` is GCN+'s smoothing weight: the teleport probability is ``1 / (1 + alpha)``.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        *,
+        K: int = 16,
+        alpha: float = 9.0,
+        dropout: float = 0.5,
+        norm: str = "none",
+        e: float = 0.1,
+        gamma: float = 0.5,
+    ) -> None:
+        super().__init__([in_channels, hidden_channels, out_channels], dropout)
+        last = make_norm(norm, out_channels, e, gamma)
+        fused = last if isinstance(last, gf.FusedResNorm) else None
+        self.propagation = gf.FusedGCNPlus(K, alpha=alpha, norm=fused)
+        self.norm = last if fused is None else make_norm("none", out_channels, e, gamma)
+
+    def _logits(self, x: Features, graph: gf.Graph) -> Tensor:
+        h = (self._linear(x, 0) + self.biases[0]).relu_()
+        return self.norm(self.propagation(self._linear(h, 1) + self.biases[1], graph))

@@ -1,0 +1,118 @@
+"""Models that stack ``relu(norm(convolution(x)))`` layers; the last has the norm but no ReLU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import graphfuse as gf
+
+from ._base import NodeClassifier
+from ._features import Features
+from ._norms import make_norm
+
+
+class _Stack(NodeClassifier):
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        *,
+        layers: int = 2,
+        dropout: float = 0.5,
+        norm: str = "none",
+        e: float = 0.1,
+        gamma: float = 0.5,
+    ) -> None:
+        if layers < 1:
+            raise ValueError(f"layers must be at least 1, got {layers}")
+        widths = [hidden_channels] * (layers - 1) + [out_channels]
+        super().__init__([in_channels, *widths], dropout)
+        self.norms = nn.ModuleList(make_norm(norm, width, e, gamma) for width in widths)
+
+    def _aggregate(self, h: Tensor, graph: Any, layer: int) -> Tensor:
+        raise NotImplementedError
+
+    def _logits(self, x: Features, graph: Any) -> Tensor:
+        for layer, norm in enumerate(self.norms):
+            h = norm(self._aggregate(self._linear(x, layer), graph, layer) + self.biases[layer])
+            x = h.relu() if layer + 1 < len(self.norms) else h
+        return h
+
+
+class GCN(_Stack):
+    """Layers of ``P X W + b``, with P the symmetrically normalised adjacency with self loops."""
+
+    def _aggregate(self, h: Tensor, graph: gf.Graph, layer: int) -> Tensor:
+        return gf.propagate(h, graph)
+
+
+class GCNStar(_Stack):
+    """GCN with the GCN+ paper's first-order kernel (section 5.2, Theorem 2) in place of P:
+
+    ``P + beta / (alpha + beta) * deg^-1 (N I - J)``, where ``beta = repulsion / N`` and J is all
+    ones. The other keywords are `GCN`'s.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        *,
+        alpha: float = 9.0,
+        repulsion: float = 0.5,
+        **options: Any,
+    ) -> None:
+        super().__init__(in_channels, hidden_channels, out_channels, **options)
+        self.alpha = alpha
+        self.repulsion = repulsion
+
+    def _aggregate(self, h: Tensor, graph: gf.Graph, layer: int) -> Tensor:
+        # With H = 0 a GCN+ step is the kernel times (alpha + beta) / (1 + alpha + beta).
+        step = gf.gcn_plus_step(
+            h, torch.zeros_like(h), graph, alpha=self.alpha, repulsion=self.repulsion
+        )
+        return step * (1 + 1 / (self.alpha + self.repulsion / graph.num_nodes))
+
+
+class GraphSAGE(_Stack):
+    """Layers of ``mean(neighbours) W + X W_root + b``."""
+
+    _branches = 2
+
+    def build_graph(self, edge_index: Tensor, num_nodes: int) -> gf.Graph:
+        return gf.Graph(edge_index, num_nodes=num_nodes, normalization="rw", self_loops=False)
+
+    def _aggregate(self, h: Tensor, graph: gf.Graph, layer: int) -> Tensor:
+        neighbours, root = h.chunk(2, dim=-1)
+        return gf.propagate(neighbours, graph) + root
+
+
+class GATv2(_Stack):
+    """Layers of PyG's ``GATv2Conv`` with one head. The keywords are `GCN`'s."""
+
+    _branches = 2
+
+    def __init__(
+        self, in_channels: int, hidden_channels: int, out_channels: int, **options: Any
+    ) -> None:
+        from torch_geometric.nn import GATv2Conv
+
+        super().__init__(in_channels, hidden_channels, out_channels, **options)
+        self.attentions = nn.ModuleList()
+        for bias in self.biases:
+            attention = GATv2Conv(len(bias), len(bias), bias=False)
+            # The stack has already projected x, which PyG's own layers would need dense.
+            attention.lin_l = attention.lin_r = nn.Identity()
+            self.attentions.append(attention)
+
+    def build_graph(self, edge_index: Tensor, num_nodes: int) -> Tensor:
+        return edge_index.long()
+
+    def _aggregate(self, h: Tensor, graph: Any, layer: int) -> Tensor:
+        if not isinstance(graph, Tensor):
+            raise TypeError("GATv2 weighs the edges itself: pass an edge_index, not a Graph")
+        source, target = (half.contiguous() for half in h.chunk(2, dim=-1))
+        return self.attentions[layer]((source, target), graph)

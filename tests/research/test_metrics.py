@@ -1,0 +1,120 @@
+import itertools
+import math
+
+import pytest
+import torch
+
+from graphfuse import metrics
+
+N = 23
+
+
+@pytest.fixture
+def case():
+    """Features, classes, a messy edge list, and its clean adjacency. The last node is isolated."""
+    torch.manual_seed(0)
+    edge_index = torch.randint(N - 1, (2, 60))
+    edge_index = torch.cat([edge_index, edge_index[:, :5], torch.tensor([[3], [3]])], dim=1)
+    adjacency = torch.zeros(N, N, dtype=torch.float64)
+    adjacency[edge_index[0], edge_index[1]] = adjacency[edge_index[1], edge_index[0]] = 1
+    x = torch.randn(N, 4, dtype=torch.float64)
+    return x, torch.randint(4, (N,)), edge_index, adjacency.fill_diagonal_(0)
+
+
+def test_smoothness_score_is_the_papers_sum_over_neighbours(case):
+    x, _, _, adjacency = case
+    scaled = x / (1 + adjacency.sum(1, keepdim=True)).sqrt()
+    expected = (adjacency * torch.cdist(scaled, scaled) ** 2).sum() / 2
+    assert metrics.smoothness_score(x, adjacency.nonzero().T) == pytest.approx(float(expected))
+
+
+@pytest.mark.parametrize("offset", [0, 1e9])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_smoothness_ratios_match_all_pairs(case, offset, dtype):
+    x, _, edge_index, adjacency = case
+    distances = {0: [], 1: []}
+    for i, j in itertools.combinations(range(N), 2):
+        distances[int(adjacency[i, j])].append(float((x[i] - x[j]).square().sum()))
+    far, near = (sum(values) / len(values) for values in distances.values())
+    ratios = metrics.smoothness_ratios(x + offset, edge_index.to(dtype))
+    assert ratios == pytest.approx((near / (near + far), far / (near + far)))
+
+
+def test_smoothness_ratios_of_equal_rows_are_nan(case):
+    x = torch.full((N, 3), 0.1, dtype=torch.float64)
+    assert all(map(math.isnan, metrics.smoothness_ratios(x, case[2])))
+
+
+def test_a_large_graph_needs_no_square_matrix():
+    nodes = 200_000  # N x N in float64 would be 320 GB
+    path = torch.stack([torch.arange(nodes - 1), torch.arange(1, nodes)])
+    x = (torch.arange(nodes) % 2).float()[:, None]
+    assert metrics.smoothness_ratios(x, path).m_smooth == pytest.approx(2 / 3, rel=1e-4)
+
+
+def test_intra_class_rate(case):
+    _, y, edge_index, adjacency = case
+    expected = (adjacency * (y[:, None] == y)).sum(1) / adjacency.sum(1)
+    assert expected[-1].isnan()
+    rate = metrics.intra_class_rate(y, edge_index)
+    torch.testing.assert_close(rate, expected.float(), equal_nan=True)
+
+
+@pytest.mark.parametrize("as_mask", [False, True])
+def test_accuracy_by_degree(case, as_mask):
+    logits, y, edge_index, adjacency = case
+    mask, degree = torch.arange(N) % 5 != 0, adjacency.sum(1).int().tolist()
+    expected = []
+    for low, high in ((0, 2), (3, 5), (6, 99)):
+        ids = [i for i in range(N) if mask[i] and low <= degree[i] <= high]
+        right = sum(int(logits[i].argmax() == y[i]) for i in ids)
+        degrees = [degree[i] for i in ids]
+        expected.append((min(degrees), max(degrees), len(ids), pytest.approx(right / len(ids))))
+    nodes = mask if as_mask else mask.nonzero()[:, 0]
+    assert metrics.accuracy_by_degree(logits, y, edge_index, nodes, bounds=(2, 5, 99)) == expected
+
+
+def test_accuracy_by_nstd(case):
+    logits, y, _, _ = case
+    nstd = [float((row - row.mean()).square().mean().sqrt()) for row in logits]
+    order = sorted(range(2, N), key=nstd.__getitem__)
+    groups = metrics.accuracy_by_nstd(logits, y, torch.arange(2, N), groups=3)
+    for group, ids in zip(groups, (order[:7], order[7:14], order[14:]), strict=True):
+        right = sum(int(logits[i].argmax() == y[i]) for i in ids)
+        assert group == pytest.approx((nstd[ids[0]], nstd[ids[-1]], 7, right / 7))
+
+
+def test_accuracy_with_several_tasks():
+    logits = torch.tensor([[1.0, -1.0], [2.0, 3.0]])
+    assert metrics.accuracy(logits, torch.tensor([[1, 0], [0, 1]])) == 0.75
+
+
+def test_roc_auc_counts_ties_as_half_and_skips_one_sided_tasks():
+    torch.manual_seed(0)
+    logits, y = torch.randint(5, (40, 4)).float(), torch.randint(2, (40, 4))
+    y[:, 3] = 1
+    areas = []
+    for scores, labels in zip(logits.T[:3], y.T[:3], strict=True):
+        gaps = scores[labels == 1][:, None] - scores[labels == 0]
+        areas.append(float((gaps.sign().mean() + 1) / 2))
+    assert metrics.roc_auc(logits, y) == pytest.approx(sum(areas) / 3)
+
+
+X, Y, EDGE = torch.eye(3), torch.arange(3), torch.tensor([[0], [1]])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: metrics.smoothness_ratios(X, EDGE + 2), "there are 3 nodes"),
+        (lambda: metrics.smoothness_ratios(X, EDGE[:, :0]), "linked and unlinked"),
+        (lambda: metrics.smoothness_ratios(X[0], EDGE), r"must be \[N, D\]"),
+        (lambda: metrics.intra_class_rate(Y, EDGE.T), r"must be \[2, E\]"),
+        (lambda: metrics.accuracy(X, Y[:, None]), "one class per node"),
+        (lambda: metrics.accuracy_by_degree(X, Y, EDGE, bounds=(2, 1)), "must increase"),
+        (lambda: metrics.roc_auc(X, torch.ones(3, 3)), "positive and a negative"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,161 @@
+import pytest
+import torch
+from torch_geometric import nn as pyg
+
+import graphfuse as gf
+from graphfuse import models
+from graphfuse.models._features import dropout, project
+
+N, F, HIDDEN, CLASSES = 17, 9, 6, 3
+MODELS = [models.GCNPlus, models.GCNStar, models.APPNP, models.GCN, models.GraphSAGE, models.GATv2]
+
+
+@pytest.fixture
+def data():
+    """Features with an empty row and column, and an undirected graph with an isolated node."""
+    torch.manual_seed(0)
+    x = torch.rand(N, F, dtype=torch.float64) * (torch.rand(N, F) < 0.4)
+    x[2], x[:, -1] = 0, 0
+    upper = (torch.rand(N - 1, N - 1) < 0.25).triu(1)
+    return x, (upper | upper.T).nonzero().T
+
+
+def make(kind, *widths, **options):
+    model = kind(*(widths or (F, HIDDEN, CLASSES)), **options).double().eval()
+    for bias in model.biases:
+        torch.nn.init.normal_(bias)
+    return model
+
+
+def dense_kernel(edge_index, alpha, beta, normalization="sym"):
+    """Theorem 2's matrix."""
+    adjacency = torch.eye(N, dtype=torch.float64)
+    adjacency[edge_index[1], edge_index[0]] = 1
+    degree = adjacency.sum(1, keepdim=True)
+    scale = (degree * degree.T).sqrt() if normalization == "sym" else degree
+    return adjacency / scale + beta * (N * torch.eye(N) - 1) / degree / (alpha + beta)
+
+
+@pytest.mark.parametrize("normalization", ["sym", "rw"])
+@pytest.mark.parametrize("classes", [CLASSES, 2 * HIDDEN])
+def test_gcn_plus_is_equation_12(data, normalization, classes):
+    x, edge_index = data
+    options = {"K": 5, "alpha": 4.0, "repulsion": N / 32, "normalization": normalization}
+    model = make(models.GCNPlus, F, HIDDEN, classes, **options)
+    widths = []
+    model.propagation.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    kernel, mu = dense_kernel(edge_index, 4, 1 / 32, normalization), 1 - 1 / (5 + 1 / 32)
+    z = h = (x @ model.weights[0] + model.biases[0]).relu()
+    for _ in range(5):
+        z = mu * kernel @ z + (1 - mu) * h
+    torch.testing.assert_close(model(x, edge_index), z @ model.weights[1] + model.biases[1])
+    assert widths == [min(HIDDEN, classes)]
+
+
+def test_gcn_plus_with_resnorm_at_every_step_runs_at_hidden_width(data):
+    x, edge_index = data
+    model = make(models.GCNPlus, K=3, norm="resnorm", every_step=True, e=0.3)
+    h = (x @ model.weights[0] + model.biases[0]).relu()
+    z = gf.reference.gcn_plus_resnorm(h, edge_index, K=3, e=0.3, every_step=True)
+    torch.testing.assert_close(model(x, edge_index), z @ model.weights[1] + model.biases[1])
+
+
+def test_gcn_star_stacks_the_first_order_kernel(data):
+    x, edge_index = data
+    model = make(models.GCNStar, layers=3, alpha=0.5, repulsion=N / 32)
+    h = x
+    for weight, bias in zip(model.weights, model.biases, strict=True):
+        logits = dense_kernel(edge_index, 0.5, 1 / 32) @ h @ weight + bias
+        h = logits.relu()
+    torch.testing.assert_close(model(x, edge_index), logits)
+
+
+def pyg_layer(model, layer):
+    weight, bias = model.weights[layer].T, model.biases[layer]
+    if isinstance(model, models.GCN):
+        conv, state = pyg.GCNConv, {"lin.weight": weight, "bias": bias}
+    else:
+        state = dict(zip(("lin_l.weight", "lin_r.weight"), weight.chunk(2), strict=True))
+        conv, state["lin_l.bias"] = pyg.SAGEConv, bias
+    if isinstance(model, models.GATv2):
+        conv = pyg.GATv2Conv
+        state |= {"lin_l.bias": 0 * bias, "lin_r.bias": 0 * bias, "bias": bias}
+        state["att"] = model.attentions[layer].att
+    module = conv(weight.shape[1], len(bias)).double()
+    module.load_state_dict(state)
+    return module
+
+
+@pytest.mark.parametrize("kind", [models.GCN, models.GraphSAGE, models.GATv2])
+@pytest.mark.parametrize("layers", [1, 3])
+def test_backbones_match_pyg_with_resnorm_on_every_layer(data, kind, layers):
+    x, edge_index = data
+    model, h = make(kind, layers=layers, norm="resnorm", gamma=0.3), x
+    for layer in range(layers):
+        logits = gf.reference.resnorm(pyg_layer(model, layer)(h, edge_index), gamma=0.3)
+        h = logits.relu()
+    torch.testing.assert_close(model(x, edge_index), logits)
+
+
+NORMS = {
+    "none": lambda z: z,
+    "resnorm": gf.reference.resnorm,
+    "nodenorm": lambda z: z / (z.var(1, correction=0, keepdim=True) + 1e-5) ** 0.25,
+    "pairnorm": pyg.PairNorm(),
+    "graphnorm": pyg.GraphNorm(CLASSES).double(),
+    "pairnorm-resnorm": lambda z: gf.reference.resnorm(pyg.PairNorm()(z)),
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_appnp_matches_pyg_followed_by_the_norm(data, norm):
+    x, edge_index = data
+    model = make(models.APPNP, K=4, alpha=4.0, norm=norm)
+    h = (x @ model.weights[0] + model.biases[0]).relu() @ model.weights[1] + model.biases[1]
+    expected = NORMS[norm](pyg.APPNP(4, alpha=0.2)(h, edge_index))
+    torch.testing.assert_close(model(x, edge_index), expected)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("norm", ["resnorm", "diffgroupnorm"])
+def test_sparse_and_dense_features_give_the_same_gradients(data, kind, norm):
+    x, edge_index = data
+    model = make(kind, norm=norm)
+    graph, target = model.build_graph(edge_index, N), torch.randn(N, CLASSES)
+    dense, *sparse = (
+        torch.autograd.grad((model(form, graph) * target).sum(), list(model.parameters()))
+        for form in (x, models.SparseFeatures(x).to("cpu"), x.to_sparse_csr())
+    )
+    torch.testing.assert_close(sparse, [dense, dense])
+
+
+def test_backward_sees_the_same_dropped_entries_as_forward(data):
+    dropped = dropout(models.SparseFeatures(data[0].float()), 0.5)
+    identity, grad = torch.eye(F, requires_grad=True), torch.randn(N, F)
+    x = project(dropped, identity)
+    assert 0 < x.count_nonzero() < data[0].count_nonzero()
+    torch.testing.assert_close(torch.autograd.grad(x, identity, grad)[0], x.T @ grad)
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5, 0.8])
+def test_dropout_drops_each_position_at_its_rate_and_keeps_the_mean(p):
+    torch.manual_seed(0)
+    y = dropout(torch.ones(50_001, 4), p)  # one column for each quarter of a random word
+    assert (y == 0).float().mean(0).tolist() == pytest.approx([p] * 4, abs=0.01)
+    assert y.unique().tolist() == pytest.approx([0, 1 / (1 - p)], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: models.GCN(4, 4, 2, norm="batchnorm"), "norm must be one of"),
+        (lambda: models.GCN(4, 4, 2, layers=0), "layers must be at least 1"),
+        (lambda: models.APPNP(4, 4, 2, dropout=1.0), "dropout must be in"),
+        (lambda: models.GCNPlus(4, 4, 2, every_step=True), "every_step needs"),
+        (lambda: models.GCN(4, 4, 2)(torch.eye(3), torch.tensor([[0], [1]])), "x has 3 features"),
+        (lambda: models.SparseFeatures(torch.eye(3, requires_grad=True)), "constants"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
