@@ -1,6 +1,7 @@
 """``graphfuse train``: train a model from either paper and report its test score."""
 
 import argparse
+import functools
 import importlib.util
 import sys
 import tempfile
@@ -36,13 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action = argparse.BooleanOptionalAction
             group.add_argument(flag, action=action, help=spec.metadata["help"])
         elif choices:
-            spelling = {choice.lower(): choice for choice in choices}
-            group.add_argument(
-                flag,
-                type=lambda text, spelling=spelling: spelling.get(text.lower(), text),
-                choices=choices,
-                help=spec.metadata["help"],
-            )
+            spelled = functools.partial(_any_case, choices)
+            group.add_argument(flag, type=spelled, choices=choices, help=spec.metadata["help"])
         else:
             group.add_argument(flag, type=type(spec.default), help=spec.metadata["help"])
 
@@ -94,6 +90,10 @@ def run(args: argparse.Namespace) -> int:
         for path in plots.draw(trainer, model, seed, args.plots, progress=progress):
             print(f"wrote {path}")
     return 0
+
+
+def _any_case(choices: tuple[str, ...], text: str) -> str:
+    return next((choice for choice in choices if choice.lower() == text.lower()), text)
 
 
 def _device(name: str) -> torch.device:

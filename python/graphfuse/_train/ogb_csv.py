@@ -49,7 +49,7 @@ def _chunks(path: Path, columns: int) -> Iterator[np.ndarray]:
     """Blocks of finite float64 rows, which hold every int32 exactly."""
     done = 0
     with (
-        reading(path),
+        reading(path, "rows of comma-separated numbers, with no header"),
         pd.read_csv(path, header=None, dtype=np.float64, chunksize=_CHUNK_ROWS) as blocks,
     ):
         for block in blocks:
@@ -65,7 +65,7 @@ def _refuse(bad: np.ndarray, values: np.ndarray, done: int, wanted: str, where: 
     if bad.any():
         row, column = np.argwhere(bad)[0]
         value = values[row, column]
-        found = "nothing" if np.isnan(value) else f"{value:.12g}"
+        found = "nothing or NaN" if np.isnan(value) else f"{value:.12g}"
         raise ValueError(
             f"{where}row {done + row + 1}, column {column + 1} should be {wanted}; found {found}"
         )

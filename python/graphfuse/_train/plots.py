@@ -1,6 +1,8 @@
 """Three plots that show what ResNorm and GCN+ do to a trained model's representations."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -91,18 +93,24 @@ def tail_to_head(logits: dict[str, Tensor], y: Tensor, edge_index: Tensor, nodes
 
 
 def smoothness(h: Tensor, edge_index: Tensor, alpha: float, repulsion: float) -> Figure:
-    """Both papers' measures of ``h`` after K steps of plain propagation and of GCN+."""
+    """Both papers' measures of the centred ``h`` after K steps of plain propagation and of GCN+."""
     graph = gf.Graph(edge_index, num_nodes=len(h))
-    curves = {"plain propagation": [gf.propagate(h, graph, [0.0] * K + [1.0]) for K in _STEPS]}
+    # "sym" scales a shared offset by sqrt(degree), which would swamp the distances in M_smooth.
+    h = h - h.mean(0)
+    curves: dict[str, Callable[..., Tensor]] = {
+        "plain propagation": lambda K: gf.propagate(h, graph, [0.0] * K + [1.0])
+    }
     for strength in sorted({0.0, repulsion}):
-        curves[f"GCN+, alpha {alpha:g}, repulsion {strength:g}"] = [
-            gf.gcn_plus(h, graph, K=K, alpha=alpha, repulsion=strength) for K in _STEPS
-        ]
+        label = f"GCN+, alpha {alpha:g}, repulsion {strength:g}"
+        curves[label] = partial(gf.gcn_plus, h, graph, alpha=alpha, repulsion=strength)
     figure, (left, right) = _panels(2)
     ticks = [str(K) for K in _STEPS]
-    for (label, states), colour in zip(curves.items(), _COLOURS, strict=False):
-        scores = [metrics.smoothness_score(z, graph) for z in states]
-        shares = [metrics.smoothness_ratios(z, edge_index).m_smooth for z in states]
+    for (label, propagated), colour in zip(curves.items(), _COLOURS, strict=False):
+        scores, shares = [], []
+        for K in _STEPS:
+            z = propagated(K=K)
+            scores.append(metrics.smoothness_score(z, graph))
+            shares.append(metrics.smoothness_ratios(z, edge_index).m_smooth)
         left.plot(ticks, scores, "o-", color=colour, label=label)
         right.plot(ticks, shares, "o-", color=colour)
     steps = "K, steps applied to the first layer's output"
