@@ -15,7 +15,7 @@ from .._primitives import Adjacency, Structure
 from . import snapshots
 
 
-class _Stamp(NamedTuple):
+class Stamp(NamedTuple):
     tensor: weakref.ref[Tensor]
     state: Hashable
 
@@ -23,9 +23,9 @@ class _Stamp(NamedTuple):
 class _Entry(NamedTuple):
     owner: weakref.ref[Any]  # its callback drops the entry
     structure: Structure
-    index_stamp: _Stamp | None
+    index_stamp: Stamp | None
     weighted: Adjacency | None = None
-    weight_stamp: _Stamp | None = None
+    weight_stamp: Stamp | None = None
 
 
 _entries: dict[tuple[int, bool], _Entry] = {}
@@ -43,10 +43,10 @@ def lookup(
     """Like `snapshots.take_weight`, for edges that were read from `owner`."""
     key = (id(owner), reverse)
     entry = _entries.get(key)
-    stamp = _stamp(index) if trust_versions else None
+    stamp = stamp_of(index) if trust_versions else None
     if entry is None or entry.structure.num_nodes != num_nodes:
         entry = None
-    elif not _vouches(entry.index_stamp, stamp):
+    elif not vouches(entry.index_stamp, stamp):
         same = _equal(entry.structure.edges, index.flip(0) if reverse else index)
         entry = entry._replace(index_stamp=stamp) if same else None
     if entry is None:
@@ -58,10 +58,10 @@ def lookup(
     if weight is None or weight.requires_grad:  # optimisers may skip the version counter
         _entries[key] = entry
         return snapshots.take_weight(entry.structure, weight)
-    stamp = _stamp(weight) if trust_versions else None
+    stamp = stamp_of(weight) if trust_versions else None
     weighted = entry.weighted
     if weighted is None or not (
-        _vouches(entry.weight_stamp, stamp) or _equal(weighted.weight, weight)
+        vouches(entry.weight_stamp, stamp) or _equal(weighted.weight, weight)
     ):
         weighted, _ = snapshots.take_weight(entry.structure, weight)
     _entries[key] = entry._replace(weighted=weighted, weight_stamp=stamp)
@@ -78,14 +78,14 @@ def adjacency_in_op(edges: Tensor, weight: Tensor | None, num_nodes: int) -> Adj
     return found or snapshots.take_weight(structure, weight)[0]
 
 
-def _stamp(tensor: Tensor) -> _Stamp | None:
+def stamp_of(tensor: Tensor) -> Stamp | None:
     if tensor.is_inference():
         return None
     state = (tensor._version, tensor.data_ptr(), tensor.shape, tensor.stride())
-    return _Stamp(weakref.ref(tensor), state)
+    return Stamp(weakref.ref(tensor), state)
 
 
-def _vouches(old: _Stamp | None, new: _Stamp | None) -> bool:
+def vouches(old: Stamp | None, new: Stamp | None) -> bool:
     if old is None or new is None:
         return False
     return old.tensor() is new.tensor() and old.state == new.state

@@ -22,6 +22,11 @@ class GraphView(NamedTuple):
     keep_alive: Adjacency | None = None  # the op finds its layouts only while this lives
 
 
+def is_traced(x: Tensor) -> bool:
+    """Whether this call is being recorded, so that nothing may be served from a cache."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or isinstance(x, FakeTensor)
+
+
 def as_given(
     x: Tensor, graph: Any, edge_weight: Tensor | None = None, rule: Rule = DEFAULT_RULE
 ) -> GraphView:
@@ -55,7 +60,7 @@ def laid_out(
     view = as_given(x, graph, edge_weight, rule)
     if isinstance(graph, Graph):
         return view
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or isinstance(x, FakeTensor):
+    if is_traced(x):
         return view._replace(edges=view.edges.flip(0)) if reverse else view
     is_data = formats.is_a(graph, "torch_geometric.data", "Data")
     owner = graph.edge_index if is_data and graph.edge_index is not None else graph

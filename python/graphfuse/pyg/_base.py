@@ -1,0 +1,160 @@
+"""What the layers share: choosing between the fused path and PyG's, and PyG's rules for graphs."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.nn import MessagePassing, SumAggregation
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.typing import SparseTensor
+from torch_geometric.utils import is_sparse
+
+from .. import _calls, _checks
+from .._algorithms.recurrence import Schedule
+from .._graph.graph import Graph
+from .._graph.normalization import Rule
+from .._graph.view import GraphView, laid_out
+from . import _results
+
+_STAGES = ("message", "aggregate", "message_and_aggregate", "update")
+_HOOKS = tuple(
+    f"_{stage}_forward_{kind}"
+    for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for kind in ("pre_hooks", "hooks")
+)
+
+
+def needs_messages(layer: MessagePassing) -> str | None:
+    """What about a layer calls for per-edge messages, whatever its input."""
+    if layer.explain:
+        return "an explainer is attached"
+    if type(layer.aggr_module) is not SumAggregation:
+        return f"aggr is {layer.aggr!r}"
+    if any(len(getattr(layer, hooks)) for hooks in _HOOKS):
+        return "it has message-passing hooks"
+    if getattr(layer, "_has_own_stage", False) or any(name in layer.__dict__ for name in _STAGES):
+        return "a stage of its message passing is overridden"
+    return None
+
+
+class FusedLayer(MessagePassing):
+    """Comes before the PyG layer among the bases. It adds no state, so `__class__` can be set."""
+
+    _has_own_stage = False
+
+    # PyG generates a `propagate` for each class, for TorchScript. A subclass takes its parent's
+    # for the original, and explainers would then be given one that ignores their masks.
+    propagate = _orig_propagate = _jinja_propagate = MessagePassing.propagate
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        pass
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._has_own_stage = cls.propagate is not MessagePassing.propagate or any(
+            not getattr(cls, name).__module__.startswith("torch_geometric.") for name in _STAGES
+        )
+        cls._orig_propagate = cls._jinja_propagate = cls.propagate
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"graphfuse.pyg.{type(self).__name__} does not support TorchScript; "
+            "use torch.compile or torch.export"
+        )
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        _results.forget(self)
+
+    def _fuses(self, x: Tensor, adjacency: Any, edge_weight: Tensor | None) -> bool:
+        """Whether the fused path can serve this call. Raises if neither path can."""
+        if edge_weight is not None and is_sparse(adjacency):
+            raise ValueError(
+                "edge_weight was given beside a sparse matrix, where PyG ignores it; put the "
+                "weights in the matrix's values, or leave edge_weight out"
+            )
+        reason = needs_messages(self) or self._unusual(x, adjacency)
+        if reason is not None and isinstance(adjacency, Graph):
+            raise ValueError(
+                f"this {type(self).__name__} cannot take a Graph, because {reason}; "
+                "pass the edge_index instead"
+            )
+        return reason is None
+
+    def _unusual(self, x: Tensor, adjacency: Any) -> str | None:
+        if not x.is_floating_point() or x.dim() < 2 or self.node_dim not in (-2, x.dim() - 2):
+            return "x is not a floating-point [..., N, D] with the nodes along node_dim"
+        if isinstance(getattr(self, "alpha", None), Tensor):
+            return "alpha is a tensor"
+        if self.flow != "source_to_target" and (
+            isinstance(adjacency, Graph) or is_sparse(adjacency)
+        ):
+            return f"flow is {self.flow!r}"
+        sizes = ()
+        if isinstance(adjacency, EdgeIndex):
+            sizes = adjacency.sparse_size()
+        elif is_sparse(adjacency):
+            sizes = (adjacency.size(0), adjacency.size(1))
+        if any(size is not None and size != x.shape[-2] for size in sizes):
+            return "the adjacency is not [N, N]"
+        return None
+
+    def _options(self) -> tuple[bool, bool, bool]:
+        """normalize, add_self_loops and improved, for layers that lack some of them too."""
+        return (
+            getattr(self, "normalize", True),
+            getattr(self, "add_self_loops", False),
+            getattr(self, "improved", False),
+        )
+
+    def _rule(self, adjacency: Any, edge_weight: Tensor | None) -> Rule:
+        """What `gcn_norm` does to this format."""
+        normalize, add_self_loops, improved = self._options()
+        if not (normalize and add_self_loops):
+            return Rule("sym" if normalize else None, "none")
+        fill = 2.0 if improved else 1.0
+        if is_sparse(adjacency):
+            return Rule("sym", "replace" if isinstance(adjacency, SparseTensor) else "add", fill)
+        return Rule("sym", "last", 1.0 if edge_weight is None else fill)
+
+    def _view(self, x: Tensor, adjacency: Any, edge_weight: Tensor | None) -> GraphView:
+        if isinstance(edge_weight, Tensor) and edge_weight.shape[1:] == (1,):
+            edge_weight = edge_weight[:, 0]
+        rule = self._rule(adjacency, edge_weight)
+        return laid_out(x, adjacency, edge_weight, rule, reverse=self.flow != "source_to_target")
+
+    def _weight_dtype(
+        self, x: Tensor, adjacency: Any, edge_weight: Tensor | None
+    ) -> torch.dtype | None:
+        """The dtype of the factors by which PyG multiplies messages, if it does."""
+        if edge_weight is not None:
+            return edge_weight.dtype
+        return x.dtype if self._options()[0] and not is_sparse(adjacency) else None
+
+    def _normalized(
+        self, x: Tensor, adjacency: Any, edge_weight: Tensor | None
+    ) -> tuple[Any, Tensor | None]:
+        """The arguments of `propagate`. Never cached, so never stale."""
+        normalize, add_self_loops, improved = self._options()
+        if not normalize:
+            return adjacency, edge_weight
+        size = x.size(self.node_dim)
+        out = gcn_norm(adjacency, edge_weight, size, improved, add_self_loops, self.flow, x.dtype)
+        return (out, None) if isinstance(adjacency, SparseTensor) else out
+
+    def _fused(
+        self, x: Tensor, adjacency: Any, edge_weight: Tensor | None, schedule: Schedule
+    ) -> Tensor:
+        graph = self._view(x, adjacency, edge_weight)
+        return run(x, graph, schedule, self._weight_dtype(x, adjacency, edge_weight))
+
+
+def run(
+    x: Tensor, graph: GraphView, schedule: Schedule, weight_dtype: torch.dtype | None
+) -> Tensor:
+    """`schedule` on x, in the dtype that PyG's messages would have. The result is a new tensor."""
+    _checks.features("x", x)
+    if weight_dtype is not None and weight_dtype != x.dtype:
+        x = x.to(torch.promote_types(x.dtype, weight_dtype))
+    return _calls.iterate(x, graph, schedule)[0]

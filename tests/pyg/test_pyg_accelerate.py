@@ -1,0 +1,156 @@
+import copy
+import logging
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from pyg_cases import D, N, edges
+from support import assert_close
+from torch.nn.functional import cross_entropy
+
+import graphfuse as gf
+import graphfuse.pyg as fused
+
+
+class EveryLayer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = pyg.SGConv(D, 8, K=2, cached=True)
+        self.deep = pyg.GCN2Conv(8, 0.1, theta=0.5, layer=1)
+        self.rest = pyg.Sequential(
+            "x, edge_index",
+            [
+                (pyg.GCNConv(8, 12), "x, edge_index -> x"),
+                torch.nn.ReLU(),
+                torch.nn.Dropout(0.2),
+                (pyg.GATConv(12, 12), "x, edge_index -> x"),
+                (pyg.LGConv(), "x, edge_index -> x"),
+                (pyg.SSGConv(12, 3, 0.1, K=2), "x, edge_index -> x"),
+                (pyg.APPNP(4, 0.1), "x, edge_index -> x"),
+            ],
+        )
+
+    def forward(self, x, edge_index):
+        x = self.first(x, edge_index)
+        return self.rest(self.deep(x.relu(), x, edge_index), edge_index)
+
+
+def fused_layers(model):
+    return [m for m in model.modules() if type(m).__module__ == "graphfuse.pyg"]
+
+
+@pytest.mark.parametrize(
+    ("build", "count"), [(EveryLayer, 6), (lambda: pyg.GCN(D, 16, 3, 3, dropout=0.5), 3)]
+)
+def test_training_goes_on_with_the_same_optimiser_and_the_same_losses(build, count):
+    x, index = torch.randn(N, D).double(), edges()
+    labels = pyg.APPNP(3, 0.0)(x, index)[:, :3].argmax(1)
+
+    def train(swap_at):
+        torch.manual_seed(1)
+        model = build().double()
+        optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.02), []
+        for step in range(25):
+            if step == swap_at:
+                assert gf.accelerate(model) is model
+                assert len(fused_layers(model)) == count
+            optimizer.zero_grad()
+            losses.append(cross_entropy(model(x, index), labels))
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses)
+
+    expected = train(swap_at=None)
+    assert expected[-1] < 0.95 * expected[0]
+    for swap_at in (0, 5):
+        torch.testing.assert_close(train(swap_at), expected, rtol=1e-9, atol=0)
+
+
+def test_parameters_hooks_and_mode_stay_and_nothing_else_changes():
+    model = EveryLayer().eval()
+    other, calls = copy.deepcopy(model), []
+    model.deep.register_forward_hook(lambda *_: calls.append(1))
+    parameters, members = dict(model.named_parameters()), dict(vars(pyg.GCNConv))
+    gf.accelerate(model)(torch.randn(N, D), edges())
+    assert list(model.state_dict()) == list(other.state_dict())
+    assert all(parameters[name] is now for name, now in model.named_parameters())
+    assert calls == [1]
+    assert not any(module.training for module in model.modules())
+    assert dict(vars(pyg.GCNConv)) == members
+    assert not fused_layers(other)
+    assert not fused_layers(EveryLayer())
+
+
+def test_a_bare_layer_is_swapped_and_forgets_pygs_cache():
+    layer, x = pyg.GCNConv(D, 3, cached=True), torch.randn(N, D)
+    fresh = copy.deepcopy(layer)
+    layer(x, edges())
+    assert type(gf.accelerate(layer)) is fused.GCNConv
+    assert layer._cached_edge_index is None
+    assert_close(layer(x, edges(1)), fresh(x, edges(1)))
+
+
+def test_the_log_says_what_was_swapped_left_and_fixed(caplog):
+    class Mine(pyg.GCNConv):
+        pass
+
+    model = torch.nn.ModuleDict(
+        {
+            "plain": pyg.GCNConv(D, 3),
+            "dropping": pyg.APPNP(2, 0.1, dropout=0.5),
+            "caching": pyg.SGConv(D, 3, cached=True),
+            "attention": pyg.GATConv(D, 3),
+            "mine": Mine(D, 3),
+            "largest": pyg.LGConv(aggr="max"),
+        }
+    )
+    with caplog.at_level(logging.INFO, "graphfuse"):
+        gf.accelerate(model)
+    assert fused_layers(model) == [model.plain, model.dropping, model.caching]
+    for expected in (
+        "swapped plain (GCNConv)",
+        "dropping (APPNP) now differs from PyG: edge dropout",
+        "caching (SGConv) now differs from PyG: cached=True notices when x or the graph",
+        "left attention (GATConv): it has no fused form",
+        "left mine (Mine): a subclass",
+        "left largest (LGConv): aggr='max'",
+        "edge_weight beside a sparse matrix",
+    ):
+        assert expected in caplog.text
+    assert sum(record.levelno == logging.WARNING for record in caplog.records) == 2
+
+    caplog.clear()
+    gf.accelerate(model)
+    assert not caplog.records
+
+
+def test_a_model_with_nothing_to_swap_gets_a_warning(caplog):
+    gf.accelerate(pyg.GraphSAGE(D, 4, 2))
+    assert "no layer to swap in GraphSAGE" in caplog.text
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
+        gf.accelerate(pyg.GCN)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_before_and_after_to_hetero(first):
+    kinds = [("paper", "cites", "paper"), ("paper", "extends", "paper")]
+    model = pyg.GCN(D, 8, 2)
+    theirs = pyg.to_hetero(model, (["paper"], kinds))
+    if first:
+        ours = pyg.to_hetero(gf.accelerate(copy.deepcopy(model)), (["paper"], kinds))
+    else:
+        ours = gf.accelerate(pyg.to_hetero(model, (["paper"], kinds)))
+    ours.load_state_dict(theirs.state_dict())
+    assert len(fused_layers(ours)) == 4
+    inputs = {"paper": torch.randn(N, D)}, {kind: edges(i) for i, kind in enumerate(kinds)}
+    assert_close(ours(*inputs)["paper"], theirs(*inputs)["paper"])
+
+
+def test_an_accelerated_model_compiles_and_exports():
+    torch.compiler.reset()
+    theirs = pyg.GCN(D, 8, 2, 3)
+    ours, x = gf.accelerate(copy.deepcopy(theirs)), torch.randn(N, D)
+    index = edges()
+    exported = torch.export.export(ours, (x, index)).module()
+    for model in (torch.compile(ours, fullgraph=True, backend="aot_eager"), exported):
+        assert_close(model(x, index.flip(0)), theirs(x, index.flip(0)))

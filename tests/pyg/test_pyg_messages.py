@@ -1,0 +1,113 @@
+"""Whatever needs per-edge messages takes PyG's path, and gives PyG's results."""
+
+import copy
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from pyg_cases import BASIC, D, N, call, check_same, edges, pair
+from support import assert_close
+from torch_geometric import EdgeIndex
+from torch_geometric.explain import Explainer, GNNExplainer
+from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
+
+import graphfuse as gf
+import graphfuse.pyg as fused
+
+each_layer = pytest.mark.parametrize("name", BASIC)
+
+
+@pytest.fixture
+def x():
+    return torch.randn(N, D, dtype=torch.float64)
+
+
+@each_layer
+@pytest.mark.parametrize(
+    ("aggr", "form"),
+    [("mean", "edge_index"), ("max", "edge_index"), ("mean", "csr"), ("max", "SparseTensor")],
+)
+def test_another_aggregation(name, aggr, form, x):
+    ours, theirs = pair(name, aggr=aggr)
+    # PyG's GCN2Conv overwrites the aggregate, which the gradient of max needs.
+    theirs.register_propagate_forward_hook(lambda _, inputs, out: out.clone())
+    check_same(ours, theirs, x, edges(), form=form)
+
+
+@each_layer
+@pytest.mark.parametrize("stage", ["propagate", "message", "aggregate"])
+def test_hooks_run_until_they_are_removed(name, stage, x):
+    layers = pair(name)
+    plain = call(layers[0], x, edges())
+    handles = [
+        getattr(layer, f"register_{stage}_forward_hook")(lambda _, inputs, out: 2 * out + 1)
+        for layer in layers
+    ]
+    check_same(*layers, x, edges())
+    assert not torch.allclose(call(layers[0], x, edges()), plain)
+    handles[0].remove()
+    assert torch.equal(call(layers[0], x, edges()), plain)
+
+
+@each_layer
+def test_an_explainers_mask(name, x):
+    ours, theirs = pair(name)
+    index = edges()
+    mask = torch.randn(index.shape[1], dtype=torch.float64, requires_grad=True)
+    gradients = []
+    for layer in (copy.deepcopy(ours), theirs):
+        set_masks(layer, mask, index)
+        gradients += torch.autograd.grad(call(layer, x, index).square().sum(), mask)
+        clear_masks(layer)
+    assert_close(*gradients)
+    check_same(ours, theirs, x, index)
+
+
+def test_gnn_explainer_after_accelerate(x):
+    model = pyg.GCN(D, 8, 2, 3)
+    config = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
+    masks = []
+    for one in (gf.accelerate(copy.deepcopy(model)), model):
+        torch.manual_seed(1)
+        explainer = Explainer(one, GNNExplainer(epochs=3), "model", config, edge_mask_type="object")
+        masks.append(explainer(x.float(), edges(), index=1).edge_mask)
+    assert masks[1].any()
+    assert_close(*masks)
+
+
+def test_an_overridden_message_is_used(x):
+    class Doubled(fused.LGConv):
+        def message(self, x_j, edge_weight):
+            return 2 * super().message(x_j, edge_weight)
+
+    assert_close(Doubled()(x, edges()), 2 * pyg.LGConv()(x, edges()))
+
+
+def test_a_learnable_alpha(x):
+    for name in ("APPNP", "SSGConv", "GCN2Conv"):
+        ours, theirs = pair(name)
+        ours.alpha = theirs.alpha = torch.nn.Parameter(torch.tensor(0.3, dtype=torch.float64))
+        check_same(ours, theirs, x, edges())
+
+
+def test_a_rectangular_adjacency(x):
+    ours, theirs = pair("GCNConv", normalize=False)
+    matrix = torch.rand(5, N, dtype=torch.float64).round()
+    index = EdgeIndex(matrix.T.nonzero().T.contiguous(), sparse_size=(N, 5))
+    for adjacency in (matrix.to_sparse_csr(), index):
+        assert_close(ours(x, adjacency), theirs(x, adjacency))
+
+
+def test_what_pyg_refuses_is_refused(x):
+    with pytest.raises(ValueError, match="bipartite"):
+        fused.GCNConv(D, 2)((x, x), edges())
+    with pytest.raises(ValueError, match="target_to_source"):
+        fused.LGConv(flow="target_to_source")(x, torch.eye(N).to_sparse_csr())
+
+
+@pytest.mark.parametrize("options", [{"aggr": "max"}, {"flow": "target_to_source"}], ids=str)
+def test_a_graph_is_refused_where_it_cannot_serve(options, x):
+    with pytest.raises(
+        ValueError, match=f"because {next(iter(options))} is .* pass the edge_index"
+    ):
+        fused.LGConv(**options)(x, gf.Graph(edges(), num_nodes=N))
