@@ -20,13 +20,13 @@ def affine_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < num_nodes
     value = load_rows(x, row, live, column, affine, num_nodes, WIDTH)
     if grad is not None:
         incoming = load_rows(grad, row, live, column, None, num_nodes, WIDTH)
-        value += tl.load(grad_scale + row, live, 0.0) * incoming
+        value += tl.load(grad_scale + row, live, 0.0)[:, None] * incoming
     if total is not None:
         so_far = load_rows(total, row, live, column, None, num_nodes, WIDTH)
         store_rows(total, row, live, column, so_far + value, WIDTH)
@@ -58,5 +58,5 @@ def apply_affine(
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.options(),
     )

@@ -15,6 +15,7 @@ class Tuning(NamedTuple):
     gather_threads: int = 128  # small programs, so that many share a multiprocessor
     gather_rows: int = 32  # at most: a tile runs for as long as its longest row
     neighbours: int = 4  # loads in flight for each thread: latency against registers
+    registers: int | None = 128  # for a gather; unasked, ptxas spills to stay within fewer
     slab_bytes: int = 128  # of a row, where slabs keep the gather in L2: one cache line
     cache_bytes: int = 48 << 20  # L2
     row_bytes: int = 1024  # of a row, where the matrix fits L2 whole or not even as a slab
@@ -28,6 +29,8 @@ class Tuning(NamedTuple):
     fit: bool = False  # shrink tiles to the data, which would recompile for each N
 
 
+CUDA = Tuning()
+ROCM = Tuning(warp_size=64, registers=None)
 # The interpreter's time goes by operations, not elements, so it gets few and large tiles.
 INTERPRETER = Tuning(
     gather_threads=2048,
@@ -48,6 +51,12 @@ class Tile(NamedTuple):
     columns: int
     neighbours: int
     warps: int
+    registers: int | None
+
+    def options(self) -> dict[str, int]:
+        """For the compiler. Fused multiply-adds would show a row's statistics unstored digits."""
+        limit = {} if self.registers is None else {"maxnreg": self.registers}
+        return {"num_warps": self.warps, "enable_fp_fusion": False, **limit}
 
     def grid(self, num_rows: int, width: int) -> tuple[int, int]:
         """Row tiles vary fastest, so a card finishes one column slab before it starts the next."""
@@ -71,7 +80,7 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
     however many graphs it meets.
     """
     columns = min(_power_of_two(width), tuning.widest)
-    neighbours = 1
+    neighbours, registers = 1, None
     if work == "nodes":
         threads = tuning.stream_threads
         rows = 2 * threads
@@ -88,14 +97,16 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
             columns = min(columns, span // itemsize)
         threads_per_row = max(1, columns * itemsize // VECTOR_BYTES)
         rows = min(max(1, tuning.gather_threads // threads_per_row), tuning.gather_rows)
-        threads, neighbours = rows * threads_per_row, tuning.neighbours
+        threads = rows * threads_per_row
+        neighbours, registers = tuning.neighbours, tuning.registers
     if tuning.fit:
         rows = min(rows, _power_of_two(num_rows))
-    return Tile(rows, columns, neighbours, min(max(1, threads // tuning.warp_size), 16))
+    warps = min(max(1, threads // tuning.warp_size), 16)
+    return Tile(rows, columns, neighbours, warps, registers)
 
 
 def piece_length(num_edges: int, longest: int, tuning: Tuning) -> int:
-    """The most rows that one lane adds up in a row.
+    """The most terms that one lane adds in sequence.
 
     Long enough that few rows are cut, short enough to leave thousands of tiles. Never below the
     square root of the longest row, which bounds the rounding drift of both levels of its sum.

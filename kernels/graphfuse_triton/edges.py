@@ -22,7 +22,7 @@ def edge_dots_kernel(
     EDGES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    edge = tl.program_id(0).to(tl.int64) * EDGES + tl.arange(0, EDGES)[:, None]
+    edge = tl.program_id(0).to(tl.int64) * EDGES + tl.arange(0, EDGES)
     live = edge < num_edges
     target, source = tl.load(targets + edge, live, 0), tl.load(sources + edge, live, 0)
     products = tl.full((EDGES, COLUMNS), 0, out.dtype.element_ty)
@@ -30,7 +30,7 @@ def edge_dots_kernel(
         column = first + tl.arange(0, COLUMNS)[None, :]
         left = load_rows(at_target, target, live, column, None, 0, TARGET_STRIDE)
         products += left * load_rows(at_source, source, live, column, None, 0, SOURCE_STRIDE)
-    tl.store(out + edge, tl.sum(products, 1, keep_dims=True), live)
+    tl.store(out + edge, tl.sum(products, 1), live)
 
 
 def edge_dots(edges: Tensor, at_target: Tensor, at_source: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def edge_dots(edges: Tensor, at_target: Tensor, at_source: Tensor) -> Tensor:
         SOURCE_STRIDE=at_source.shape[1],
         EDGES=tile.rows,
         COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.options(),
     )
     return out
 
@@ -103,6 +103,6 @@ def dropout_scales(seed: Tensor, draw: int, num_edges: int, p: float, dtype: tor
             scale=1 / (1 - p) if p < 1 else 0.0,
             num_edges=num_edges,
             EDGES=tile.rows,
-            num_warps=tile.warps,
+            **tile.options(),
         )
     return out.to(dtype)

@@ -8,16 +8,19 @@ from torch import Tensor
 from . import runtime
 from .config import piece_length
 from .runs import Runs, group_runs, locate_run
-from .tiles import load_rows
+from .tiles import load_rows, store_rows
 
 
 @triton.jit
 def gather(
     total: tl.tensor,  # [R, C]
     x: tl.tensor,
-    start: tl.tensor,  # [R]
-    length: tl.tensor,  # [R]
-    column: tl.tensor,  # [C]
+    column: tl.tensor,  # [1, C]
+    first_run: tl.tensor,
+    num_runs: tl.tensor,
+    num_items: tl.tensor,
+    bounds: tl.tensor,
+    span: tl.tensor,
     ids: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
@@ -26,25 +29,30 @@ def gather(
     STRIDE: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
 ) -> tl.tensor:
-    """total[r] + sum of weight[e] * scale[j] * affine(x)[j], j = ids[e], over the e of run r.
+    """total[r] + sum of weight[e] * scale[j] * affine(x)[j], j = ids[e], over run first_run + r.
 
     Each of `ids`, `weight`, `scale` and `affine` may be None, and then costs nothing.
     """
-    slot = tl.arange(0, NEIGHBOURS)[:, None, None]
-    first = start[None, :, None] + slot  # [B, R, 1]
-    remaining = length[None, :, None] - slot
+    ROWS: tl.constexpr = total.shape[0]
+    COLUMNS: tl.constexpr = total.shape[1]
+    # The tile is [B * R, C] so that a row's B neighbours land in one thread's registers. Given
+    # [B, R, C], Triton 3.6 spreads them over a warp and shuffles on every iteration.
+    lane = tl.arange(0, NEIGHBOURS * ROWS)
+    start, length = locate_run(first_run + lane % ROWS, num_runs, num_items, bounds, span)
     longest = tl.max(length)
+    start += lane // ROWS
+    length -= lane // ROWS
     done = 0
     while done < longest:  # not `range`: Triton 3.6 cannot interpret one with a loaded bound
-        live = done < remaining
-        edge = first + done
+        live = done < length
+        edge = start + done
         source = edge if ids is None else tl.load(ids + edge, live, 0)
-        rows = load_rows(x, source, live, column[None, None, :], affine, num_nodes, STRIDE)
+        rows = load_rows(x, source, live, column, affine, num_nodes, STRIDE)
         if scale is not None:
-            rows *= tl.load(scale + source, live, 0.0)
+            rows *= tl.load(scale + source, live, 0.0)[:, None]
         if weight is not None:
-            rows *= tl.load(weight + edge, live, 0.0).to(rows.dtype)
-        total += tl.sum(rows, 0)  # [B, R, C] -> [R, C]
+            rows *= tl.load(weight + edge, live, 0.0).to(rows.dtype)[:, None]
+        total += tl.sum(tl.reshape(rows, (NEIGHBOURS, ROWS, COLUMNS)), 0)
         done += NEIGHBOURS
     return total
 
@@ -67,15 +75,15 @@ def sum_runs_kernel(
     COLUMNS: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
 ) -> None:
-    run = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    start, length = locate_run(run, num_runs, num_items, bounds, span)
-    total = tl.full((ROWS, COLUMNS), 0, out.dtype.element_ty)
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = gather(
-        total, x, start, length, column, ids, weight, scale, affine, num_nodes, STRIDE, NEIGHBOURS
-    )
-    inside = (run < num_runs)[:, None] & (column < STRIDE)[None, :]
-    tl.store(out + run[:, None] * STRIDE + column[None, :], total, inside)
+        tl.full((ROWS, COLUMNS), 0, out.dtype.element_ty), x, column,
+        first, num_runs, num_items, bounds, span,
+        ids, weight, scale, affine, num_nodes, STRIDE, NEIGHBOURS,
+    )  # fmt: skip
+    run = first + tl.arange(0, ROWS)
+    store_rows(out, run, run < num_runs, column, total, STRIDE)
 
 
 def sum_runs(
@@ -85,7 +93,7 @@ def sum_runs(
     scale: Tensor | None = None,
     affine: Tensor | None = None,
 ) -> Tensor:
-    """[runs, D] in float32 or float64: `gather` over each run."""
+    """[runs, D] in float32 or float64: `gather` over each run of a `runtime.aligned` x."""
     num_nodes, stride = x.shape
     out = x.new_empty(runs.num_runs, stride, dtype=runtime.compute_dtype(x))
     if runs.num_runs == 0:
@@ -106,7 +114,7 @@ def sum_runs(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         NEIGHBOURS=tile.neighbours,
-        num_warps=tile.warps,
+        **tile.options(),
     )
     return out
 
@@ -121,8 +129,8 @@ def column_sums(
     """[G, D]: the sum of scale[i] * affine(x)[i] over each group."""
     span = piece_length(len(x), len(x), runtime.tuning)
     first, *rest = group_runs(group_ids, num_groups, len(x), span)
-    sums = sum_runs(x, first, scale=scale, affine=affine)
-    if not rest:
-        return sums
-    # One lane would add a single group's runs one after another; torch spreads them out.
-    return torch.sum(sums, 0, keepdim=True) if group_ids is None else sum_runs(sums, rest[0])
+    sums = sum_runs(runtime.aligned(x), first, scale=scale, affine=affine)
+    if rest:
+        # One lane would add a single group's runs one after another; torch spreads them out.
+        sums = sums.sum(0, keepdim=True) if group_ids is None else sum_runs(sums, rest[0])
+    return sums[:, : x.shape[1]].contiguous()

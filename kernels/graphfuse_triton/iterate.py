@@ -24,7 +24,7 @@ def iterate(
     prescale = x.dtype != torch.float16
     h = z = runtime.aligned(x)
     spare = None
-    sums = None if matrix.right is None else column_sums(x, matrix.right).mul_(leading)
+    sums = None if matrix.right is None else column_sums(h, matrix.right)[:, :width] * leading
     for power in reversed(range(len(gains))):
         first = z is h
         if power == 0:

@@ -128,7 +128,7 @@ def _per_node(kernel: Any, moments: Tensor, **arguments: Any) -> Tensor:
         num_nodes=num_nodes,
         **arguments,
         NODES=tile.rows,
-        num_warps=tile.warps,
+        **tile.options(),
     )
     return out
 

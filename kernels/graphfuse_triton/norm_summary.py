@@ -135,7 +135,7 @@ def _reduce(
             **(last if runs is levels[-1] else dict.fromkeys(last)),
             **arguments,
             NODES=tile.rows,
-            num_warps=tile.warps,
+            **tile.options(),
         )
         records = out
     return out

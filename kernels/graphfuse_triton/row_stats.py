@@ -27,8 +27,8 @@ def _finite_or_zero(value: tl.tensor) -> tl.tensor:
 def store_row_stats(
     stats: tl.tensor,
     value: tl.tensor,  # [R, C], slab `program_id(1)` of each row
-    row: tl.tensor,  # [R, 1]
-    live: tl.tensor,  # [R, 1]
+    row: tl.tensor,  # [R]
+    live: tl.tensor,  # [R]
     column: tl.tensor,  # [1, C]
     other: tl.tensor,
     other_mean: tl.tensor,
@@ -42,17 +42,16 @@ def store_row_stats(
     inside = column < WIDTH
     if other is not None:
         centered = load_rows(other, row, live, column, None, num_nodes, WIDTH)
-        centered -= tl.load(other_mean + row, live, 0.0)
-        first = tl.sum(tl.where(inside, value, 0.0), 1, keep_dims=True)
-        second = tl.sum(tl.where(inside, value * centered, 0.0), 1, keep_dims=True)
+        centered -= tl.load(other_mean + row, live, 0.0)[:, None]
+        first = tl.sum(tl.where(inside, value, 0.0), 1)
+        second = tl.sum(tl.where(inside, value * centered, 0.0), 1)
     else:
         # Averaging differences from the first element makes the mean of a constant row exact.
-        pivot = tl.sum(tl.where(column == slab * COLUMNS, value, 0.0), 1, keep_dims=True)
-        pivot = _finite_or_zero(pivot)
+        pivot = _finite_or_zero(tl.sum(tl.where(column == slab * COLUMNS, value, 0.0), 1))
         count = tl.minimum(WIDTH - slab * COLUMNS, COLUMNS)
-        first = pivot + tl.sum(tl.where(inside, value - pivot, 0.0), 1, keep_dims=True) / count
-        centered = tl.where(inside, value - first, 0.0)
-        second = tl.sum(centered * centered, 1, keep_dims=True)
+        first = pivot + tl.sum(tl.where(inside, value - pivot[:, None], 0.0), 1) / count
+        centered = tl.where(inside, value - first[:, None], 0.0)
+        second = tl.sum(centered * centered, 1)
         if WIDTH <= COLUMNS:
             second = _nstd(second, eps, WIDTH)
     entry = stats + 2 * slab.to(tl.int64) * num_nodes + row
@@ -124,7 +123,7 @@ def merge_slabs(slabs: Tensor, width: int, columns: int, eps: float | None) -> T
         WIDTH=width,
         COLUMNS=columns,
         NODES=tile.rows,
-        num_warps=tile.warps,
+        **tile.options(),
     )
     return stats
 
@@ -141,7 +140,7 @@ def row_stats_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < num_nodes
     value = load_rows(x, row, live, column, None, num_nodes, WIDTH)
@@ -175,6 +174,6 @@ def row_stats(
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        num_warps=tile.warps,
+        **tile.options(),
     )
     return merge_slabs(slabs, width, tile.columns, eps)

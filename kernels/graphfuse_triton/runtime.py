@@ -13,13 +13,20 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .config import INTERPRETER, VECTOR_BYTES, Tile, Tuning, Work, launch_config, padded_width
+from .config import (
+    CUDA,
+    INTERPRETER,
+    ROCM,
+    VECTOR_BYTES,
+    Tile,
+    Tuning,
+    Work,
+    launch_config,
+    padded_width,
+)
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # Triton decides as each kernel is defined
-# A fused multiply-add would let a row's statistics see more digits than were stored.
-COMPILE_OPTIONS = {"enable_fp_fusion": False}
-
-tuning = INTERPRETER if INTERPRETED else Tuning(warp_size=64 if torch.version.hip else 32)
+tuning = INTERPRETER if INTERPRETED else ROCM if torch.version.hip else CUDA
 _interpreter_lock = threading.Lock()
 
 
@@ -61,7 +68,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments
             kernel[grid](**arguments)
     else:
         with torch.cuda.device(device):
-            kernel[grid](**arguments, **COMPILE_OPTIONS)
+            kernel[grid](**arguments)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

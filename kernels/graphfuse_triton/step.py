@@ -15,7 +15,7 @@ from .config import step_programs
 from .gather import gather, sum_runs
 from .layout import Layout
 from .row_stats import merge_slabs, new_slab_stats, store_row_stats
-from .runs import Runs, locate_run
+from .runs import Runs
 from .tiles import load_rows, store_rows
 
 
@@ -90,40 +90,41 @@ def step_kernel(
 
     first = tl.program_id(0).to(tl.int64) * ROWS
     while first < num_nodes:
-        position = first + tl.arange(0, ROWS)
         value = tl.full((ROWS, COLUMNS), 0, REAL)
         if first < num_hubs:
-            start, length = locate_run(position, num_hubs, 0, hub_bounds, 0)
             value = gather(
-                value, pieces, start, length, slab, None, None, None, None, 0, STRIDE, NEIGHBOURS
-            )
-        start, length = locate_run(position, num_nodes, 0, row_bounds, 0)
+                value, pieces, column,
+                first, num_hubs, None, hub_bounds, None,
+                None, None, None, None, None, STRIDE, NEIGHBOURS,
+            )  # fmt: skip
         value = gather(
-            value, z, start, length, slab, sources, weight, source_scale, affine,
-            num_nodes, STRIDE, NEIGHBOURS,
+            value, z, column,
+            first, num_nodes, None, row_bounds, None,
+            sources, weight, source_scale, affine, num_nodes, STRIDE, NEIGHBOURS,
         )  # fmt: skip
 
-        live = position[:, None] < num_nodes  # [R, 1]
-        row = tl.load(rows + position[:, None], live, 0)
+        position = first + tl.arange(0, ROWS)
+        live = position < num_nodes
+        row = tl.load(rows + position, live, 0)
         loop = tl.load(diagonal + row, live, 0.0)
         has_loop = loop != 0  # a missing loop must not spread the row's own NaN
         if carried_scale is not None:
             loop /= tl.load(carried_scale + row, has_loop, 1.0)
-        value *= tl.load(row_scale + row, live, 0.0)
-        value += loop * load_rows(z, row, has_loop, column, affine, num_nodes, STRIDE)
+        value *= tl.load(row_scale + row, live, 0.0)[:, None]
+        value += loop[:, None] * load_rows(z, row, has_loop, column, affine, num_nodes, STRIDE)
         value *= tl.full((), gain, REAL)
         if sums is not None:
             group = row * 0 if group_ids is None else tl.load(group_ids + row, live, 0)
             shared = load_rows(sums, group, live, column, None, num_nodes, WIDTH)
-            value += tl.load(left + row, live, 0.0) * shared
+            value += tl.load(left + row, live, 0.0)[:, None] * shared
         if h is not None:
             own = load_rows(h, row, live, column, None, num_nodes, H_STRIDE)
             value += tl.full((), h_gain, REAL) * own
 
         if sum_by is not None:
-            column_total += tl.load(sum_by + row, live, 0.0) * value
+            column_total += tl.load(sum_by + row, live, 0.0)[:, None] * value
         if out_scale is not None:
-            value *= tl.load(out_scale + row, live, 0.0)
+            value *= tl.load(out_scale + row, live, 0.0)[:, None]
         value = store_rows(out, row, live, column, value, OUT_STRIDE)
         if stats is not None:
             mean, nstd = store_row_stats(
@@ -132,7 +133,8 @@ def step_kernel(
             if out_sums is not None and sum_by is None:
                 exponent = tl.full((), power, REAL)
                 factor = tl.where(exponent == 0, 1.0, tl.exp(-exponent * tl.log(nstd)))
-                column_total += tl.where(live, (value - mean) * factor, 0.0)
+                centered = (value - mean[:, None]) * factor[:, None]
+                column_total += tl.where(live[:, None], centered, 0.0)
         first += tl.num_programs(0) * ROWS
 
     if out_sums is not None:
@@ -217,7 +219,7 @@ def step(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         NEIGHBOURS=tile.neighbours,
-        num_warps=tile.warps,
+        **tile.options(),
     )
     return (
         None if stats is None else merge_slabs(stats, width, tile.columns, epilogue.eps),

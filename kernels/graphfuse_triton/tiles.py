@@ -1,4 +1,8 @@
-"""Device functions that move tiles between storage and registers."""
+"""Device functions that move tiles between storage and registers.
+
+Per-row values are loaded as [R] and widened afterwards: given [R, 1], Triton 3.6 repeats the load
+for each column that a thread holds.
+"""
 
 import triton
 import triton.language as tl
@@ -11,9 +15,9 @@ _INTERPRETED = tl.constexpr(runtime.INTERPRETED)
 @triton.jit
 def load_rows(
     x: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    column: tl.tensor,
+    row: tl.tensor,  # [R]
+    live: tl.tensor,  # [R]
+    column: tl.tensor,  # [1, C]
     affine: tl.tensor,
     num_nodes: tl.tensor,
     STRIDE: tl.constexpr,
@@ -22,25 +26,25 @@ def load_rows(
 
     `affine` is [3, N], or None for x itself. Rows that are not `live` are exactly zero.
     """
-    value = tl.load(x + row.to(tl.int64) * STRIDE + column, live & (column < STRIDE), 0.0)
+    entry = x + row[:, None].to(tl.int64) * STRIDE + column
+    value = tl.load(entry, live[:, None] & (column < STRIDE), 0.0)
     if value.dtype != tl.float64:
         value = value.to(tl.float32)
     if affine is not None:
-        center = affine + row
-        scale = center + num_nodes
-        offset = scale + num_nodes
-        value -= tl.load(center, live, 0.0)
-        value = tl.fma(value, tl.load(scale, live, 0.0), tl.load(offset, live, 0.0))
+        center = tl.load(affine + row, live, 0.0)
+        scale = tl.load(affine + num_nodes + row, live, 0.0)
+        offset = tl.load(affine + num_nodes + num_nodes + row, live, 0.0)
+        value = tl.fma(value - center[:, None], scale[:, None], offset[:, None])
     return value
 
 
 @triton.jit
 def store_rows(
     out: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    column: tl.tensor,
-    value: tl.tensor,
+    row: tl.tensor,  # [R]
+    live: tl.tensor,  # [R]
+    column: tl.tensor,  # [1, C]
+    value: tl.tensor,  # [R, C]
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Round `value` to nearest, store it, and return it as stored."""
@@ -51,5 +55,6 @@ def store_rows(
         stored = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         stored = value.to(out.dtype.element_ty)
-    tl.store(out + row.to(tl.int64) * STRIDE + column, stored, live & (column < STRIDE))
+    entry = out + row[:, None].to(tl.int64) * STRIDE + column
+    tl.store(entry, stored, live[:, None] & (column < STRIDE))
     return stored.to(value.dtype)

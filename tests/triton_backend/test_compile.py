@@ -1,0 +1,69 @@
+"""What the compiler makes of the real launches, for three GPUs. None needs to be present."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import graphfuse_triton
+
+
+@pytest.fixture(scope="module", params=["sm_80", "sm_90", "gfx942"])
+def kernels(request, tmp_path_factory):
+    # Another process, because a kernel is defined either for the interpreter or for the compiler.
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton")),
+    }
+    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), request.param]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_every_kernel_compiles(kernels):
+    source = "".join(f.read_text() for f in Path(graphfuse_triton.__file__).parent.glob("*.py"))
+    assert {k["kernel"] for k in kernels} == set(re.findall(r"def (\w+_kernel)\(", source))
+
+
+def test_no_register_spills(kernels):
+    assert [k["case"] for k in kernels if k["spilled_bytes"]] == []
+
+
+def test_no_atomics(kernels):
+    assert [k["case"] for k in kernels if k["atomics"]] == []
+
+
+def test_no_recompilation_for_another_graph_size(kernels):
+    assert [k["case"] for k in kernels if not k["first_size"]] == []
+
+
+def test_gather_loops_load_128_bits_at_any_width(kernels):
+    one_column = 8  # bytes; `degrees` gathers it
+    gathers = [k for k in kernels if k["neighbours"] and k["row_bytes"] > one_column]
+    assert any("D = 47" in k["case"] for k in gathers)
+    for k in gathers:
+        # A step loops over a hub's pieces and over edges.
+        assert len(k["loops"]) == (2 if k["kernel"] == "step_kernel" else 1), k
+        for loop in k["loops"]:
+            assert loop["wide_loads"] >= k["neighbours"], k
+            # For each neighbour at most: its id, weight, scale, and an affine map.
+            assert loop["loads"] - loop["wide_loads"] <= 6 * k["neighbours"], k
+
+
+def test_gather_loops_over_full_cache_lines_never_wait_for_another_thread(kernels):
+    gathers = [k for k in kernels if k["neighbours"] and k["row_bytes"] >= 128]
+    assert gathers
+    assert [k["case"] for k in gathers if any(loop["exchanges"] for loop in k["loops"])] == []
+
+
+def test_streaming_passes_load_128_bits_from_aligned_rows(kernels):
+    aligned = [k for k in kernels if k["row_bytes"] and k["row_bytes"] % 16 == 0]
+    assert {"row_stats_kernel", "affine_kernel", "edge_dots_kernel"} <= {
+        k["kernel"] for k in aligned
+    }
+    assert [k["case"] for k in aligned if k["wide_loads"] < 2] == []

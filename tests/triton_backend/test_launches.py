@@ -1,0 +1,131 @@
+"""What the launchers ask of a GPU: how many passes, how evenly shared, and never an answer."""
+
+import pytest
+import torch
+import triton_cases as cases
+from torch.nn.functional import pad
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._pytree import tree_map_only
+from triton_cases import CARD, DEVICE, Problem, recorded_launches
+
+import graphfuse as gf
+from graphfuse import _synthetic
+from graphfuse._backends import triton as backend
+from graphfuse._primitives import Adjacency, Operator, Structure
+from graphfuse_triton import runtime
+from graphfuse_triton.layout import build_layouts
+from support import random_edges
+
+N, D, K = 203, 64, 5
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_card():
+    with runtime.use_tuning(CARD), gf.use_backend("triton"):
+        yield
+
+
+def matrix_passes(launches):
+    """For each launch that touches any, how many [N, D] matrices it reads or writes."""
+    counts = [
+        (launch.name, sum(getattr(a, "shape", None) == (N, D) for a in launch.arguments.values()))
+        for launch in launches
+    ]
+    return [(name.removesuffix("_kernel"), count) for name, count in counts if count]
+
+
+def forward_and_backward(function):
+    """The passes of each, having checked that torch itself makes none in forward."""
+    x = torch.randn(N, D, device=DEVICE, requires_grad=True)
+    with (
+        recorded_launches(run=False) as forward,
+        profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiled,
+    ):
+        y = function(x)
+    on_matrices = {e.name for e in profiled.events() if [N, D] in e.input_shapes}
+    free = ("empty", "view", "detach", "alias", "select", "as_strided", "reshape")
+    assert [n for n in on_matrices if "aten::" in n and not any(f in n for f in free)] == []
+    with recorded_launches(run=False) as backward:
+        y.backward(torch.ones_like(y))
+    return matrix_passes(forward), matrix_passes(backward)
+
+
+@pytest.fixture
+def graph():
+    return gf.Graph(random_edges(N, 800, device=DEVICE), num_nodes=N)
+
+
+def test_resnorm_makes_three_passes_forward_and_five_backward():
+    forward, backward = forward_and_backward(gf.resnorm)
+    assert forward == [("row_stats", 1), ("affine", 2)]
+    assert backward == [("row_stats", 2), ("affine", 3)]
+
+
+@pytest.mark.parametrize("repulsion", [0.0, 0.5])
+def test_gcn_plus_is_one_kernel_a_step(graph, repulsion):
+    start = [("sum_runs", 1)] if repulsion else []  # the column mean of the input
+    for passes in forward_and_backward(lambda x: gf.gcn_plus(x, graph, K=K, repulsion=repulsion)):
+        assert passes == start + [("step", 3)] * K
+
+
+@pytest.mark.parametrize("every_step", [False, True])
+@pytest.mark.parametrize("repulsion", [0.0, 0.5])
+def test_resnorm_adds_no_pass_between_steps(graph, repulsion, every_step):
+    forward, _ = forward_and_backward(
+        lambda x: gf.gcn_plus_resnorm(x, graph, K=K, repulsion=repulsion, every_step=every_step)
+    )
+    start = [("sum_runs", 1)] if repulsion else []
+    assert forward == start + [("step", 3)] * K + [("affine", 2)]
+
+
+@pytest.mark.parametrize("call", cases.CALLS)
+def test_nothing_is_read_back_once_the_layout_exists(call):
+    # A meta tensor has no values, so whatever would wait for a GPU raises here.
+    layouts = build_layouts(Problem(3000, 1, torch.float32).structure.edges, 3000)
+    problem = Problem(3000, 47, torch.float32, "meta")
+    problem.structure.memo["triton"] = tree_map_only(torch.Tensor, lambda t: t.to("meta"), layouts)
+    with recorded_launches(run=False) as launches:
+        results = call(backend, problem)
+    assert launches
+    assert all(result.is_meta for result in results)
+
+
+def gather_work(launch):
+    """The edges of each program of one slab, and the edge slots that all their loops hold."""
+    arguments, programs = launch.arguments, launch.grid[0]
+    rows, neighbours = arguments["ROWS"], arguments["NEIGHBOURS"]
+    lengths = arguments["row_bounds" if launch.name == "step_kernel" else "bounds"].diff()
+    tiles = pad(lengths, (0, -len(lengths) % (rows * programs))).view(-1, programs, rows)
+    iterations = (tiles.amax(2) + neighbours - 1) // neighbours
+    return tiles.sum((0, 2)), int(iterations.sum()) * rows * neighbours
+
+
+def balance(structure, width, dtype):
+    """For a step: the busiest program against its launch's mean, and the share of useful lanes."""
+    ones = torch.ones(structure.num_nodes)
+    operator = Operator(Adjacency(structure), False, 1.0, ones, ones, ones)
+    with recorded_launches(run=False) as launches:
+        backend.step(operator, torch.empty(structure.num_nodes, width, dtype=dtype, device="meta"))
+    edges, slots = zip(*map(gather_work, launches), strict=True)
+    assert sum(int(e.sum()) for e in edges) == structure.edges.shape[1]
+    busiest = max(float(e.max() / e.double().mean()) for e in edges)
+    columns = launches[-1].grid[1] * launches[-1].arguments["COLUMNS"]
+    return busiest, structure.edges.shape[1] * width / (sum(slots) * columns)
+
+
+@pytest.mark.parametrize("generate", [_synthetic.arxiv_like, _synthetic.web_like])
+def test_work_is_even_on_long_tailed_graphs(generate):
+    edges = generate().int()
+    structure = Structure(edges, int(edges.max()) + 1)
+    for width in (7, 40, 47, 112, 256, 1433):
+        for dtype in (torch.float32, torch.bfloat16):
+            busiest, useful = balance(structure, width, dtype)
+            assert busiest <= 4
+            assert useful >= 0.5
+
+
+def test_a_symmetric_graph_is_laid_out_once():
+    edges = _synthetic.cora_like(0.1).int()
+    forward, backward = build_layouts(edges, int(edges.max()) + 1)
+    assert backward.sources is forward.sources
+    assert torch.equal(edges[1, backward.edge_ids], edges[0, forward.edge_ids])

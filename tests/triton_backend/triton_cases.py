@@ -1,0 +1,174 @@
+"""Every way that the primitives are called, written once for any back end.
+
+The same calls are compared with the plain back end, run in shuffled order, and compiled.
+"""
+
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+
+from graphfuse._primitives import (
+    Adjacency,
+    DotsWith,
+    Groups,
+    MomentsOf,
+    Norm,
+    NormOptions,
+    Operator,
+    Structure,
+    compute_dtype,
+)
+from graphfuse_triton import runtime
+from graphfuse_triton.config import CUDA, ROCM
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CARD = ROCM if torch.version.hip else CUDA
+
+# A GPU's code paths at a size that the interpreter can afford: cut hubs, several tiles to a
+# program, several programs, column slabs, and two levels of per-node sums.
+MINIATURE = CARD._replace(
+    gather_rows=16,
+    neighbours=4,
+    cache_bytes=8192,
+    piece=8,
+    min_programs=2,
+    max_programs=2,
+    widest=64,
+    stream_threads=64,
+    node_run=16,
+)
+
+
+class Problem:
+    """Random operands on a directed graph with a hub in each direction and an isolated node.
+
+    With `exact`, the same rounded values are held in float64.
+    """
+
+    def __init__(self, num_nodes, width, dtype, device="cpu", *, exact=False):
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(*shape, dtype=compute_dtype(dtype), low=-1.0):  # noqa: B008
+            value = low + (1 - low) * torch.rand(shape, generator=generator, dtype=torch.float64)
+            return value.to(dtype).to(device, torch.float64 if exact else dtype)
+
+        edges = torch.randint(max(num_nodes - 1, 1), (2, 3 * num_nodes), generator=generator)
+        edges[1, : num_nodes // 2] = 0
+        edges[0, -(num_nodes // 2) :] = num_nodes // 3
+        self.structure = Structure(edges.to(device, torch.int32), num_nodes)
+        self.weight = draw(edges.shape[1])
+        self.x, self.h, self.grad = (draw(num_nodes, width, dtype=dtype) for _ in range(3))
+        self.affine, self.vectors = draw(3, num_nodes), draw(5, num_nodes, low=0.1)
+        self.vectors[1:3, -1] = 0  # col_scale and diagonal
+        ids = torch.randint(4, (num_nodes,), generator=generator)
+        self.groups = Groups(ids.masked_fill(ids == 1, 3).to(device), 5)  # 1 and 4 are empty
+
+    def operator(self, *, weighted=False, rank_one=False, grouped=False):
+        adjacency = Adjacency(self.structure, self.weight if weighted else None)
+        row_scale, col_scale, diagonal, left, right = self.vectors
+        operator = Operator(adjacency, False, 0.3, row_scale, col_scale, diagonal)
+        if rank_one:
+            operator = operator._replace(left=left / len(left), right=right)
+        return operator._replace(groups=self.groups) if grouped else operator
+
+
+def linear(backend, p):
+    return [backend.iterate(p.operator(), p.x, [0.1, 0.1, 0.1, 0.7], None).out]
+
+
+def linear_with_everything(backend, p):
+    operator = p.operator(weighted=True, rank_one=True).transpose()
+    return backend.iterate(operator, p.x, [0.2, 0.0, -0.4, 0.7], 1e-5)[:2]
+
+
+def every_step_forward(backend, p):
+    operator = p.operator(rank_one=True)
+    sums = backend.column_sums(p.x, operator.right, Groups(), p.affine)
+    out, moments, _ = backend.step(
+        operator, p.x, affine=p.affine, sums=sums, h=p.h, h_gain=0.1, epilogue=MomentsOf(1e-5, 0.6)
+    )
+    return [sums, out, moments]
+
+
+def every_step_backward(backend, p):
+    operator = p.operator(weighted=True, rank_one=True, grouped=True).transpose()
+    sums = backend.column_sums(p.grad, operator.right, p.groups)
+    out, dots, _ = backend.step(operator, p.grad, sums=sums, epilogue=DotsWith(p.x, p.affine[0]))
+    total = p.h.to(compute_dtype(p.h.dtype), copy=True)
+    dx = out.clone()
+    backend.affine(p.x, p.affine, grad=dx, grad_scale=p.vectors[0], total=total, out=dx)
+    return [sums, out, dots, total, dx]
+
+
+def resnorm(backend, p, groups=Groups(), shift=True):  # noqa: B008
+    moments = backend.moments(p.x, 1e-5)
+    options = NormOptions(0.3, 0.5, 1e-5, shift)
+    norm = Norm(options, groups, moments, backend.summarize(moments, groups))
+    forward = backend.forward_affine(norm)
+    dots = backend.row_dots(p.grad, p.x, moments[0])
+    shared = backend.summarize_grad(norm, forward, dots)
+    backward = backend.backward_affine(norm, forward, dots, shared, p.x.shape[1])
+    dx = backend.affine(p.x, backward, grad=p.grad, grad_scale=forward[1])
+    return [moments, norm.summary, backend.affine(p.x, forward), dx]
+
+
+def grouped_resnorm(backend, p):
+    return resnorm(backend, p, p.groups)
+
+
+def unshifted_resnorm(backend, p):
+    return resnorm(backend, p, shift=False)
+
+
+def edge_values(backend, p):
+    seed = torch.tensor(2**61 + 0x9E3779B97F4A7C1, device=p.x.device)
+    return [
+        backend.degrees(Adjacency(p.structure)),
+        backend.degrees(Adjacency(p.structure, p.weight)),
+        backend.edge_dots(p.structure.edges, p.grad, p.x),
+        backend.dropout_scales(seed, 3, len(p.weight), 0.3, p.weight.dtype),
+    ]
+
+
+CALLS = [
+    linear,
+    linear_with_everything,
+    every_step_forward,
+    every_step_backward,
+    resnorm,
+    grouped_resnorm,
+    unshifted_resnorm,
+    edge_values,
+]
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+
+    @property
+    def name(self):
+        return self.kernel.fn.__name__
+
+    @property
+    def matrix_row_bytes(self):
+        """Of the feature matrix that the launch reads, if there is one."""
+        matrices = [self.arguments[n] for n in ("x", "z", "at_target") if n in self.arguments]
+        return matrices[0][0].nbytes if matrices else None
+
+
+@contextmanager
+def recorded_launches(*, run):
+    """The list of what the launchers launch. Without `run`, outputs are left unwritten."""
+    launches, real_launch = [], runtime.launch
+
+    def launch(kernel, grid, device, **arguments):
+        launches.append(Launch(kernel, grid, arguments))
+        if run:
+            real_launch(kernel, grid, device, **arguments)
+
+    with patch.object(runtime, "launch", launch):
+        yield launches
