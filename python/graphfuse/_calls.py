@@ -1,13 +1,35 @@
 """Turning checked arguments into op calls, for the functions, the modules and the PyG layers."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import _backends, _checks
 from ._algorithms.recurrence import Schedule
-from ._graph.view import GraphView
+from ._graph.normalization import Rule
+from ._graph.view import DEFAULT_RULE, GraphView, laid_out
 from ._ops import iteration, norm
 from ._primitives import NormOptions
+
+
+class Sharded:
+    """What the calls here need of `graphfuse.distributed.ShardedGraph`, which they never import."""
+
+    _iterate: Callable[..., Tensor]
+    _resnorm: Callable[..., tuple[Tensor, Tensor]]
+
+
+def graph_for(
+    x: Tensor, graph: Any, edge_weight: Tensor | None = None, rule: Rule = DEFAULT_RULE
+) -> GraphView | Sharded:
+    if not isinstance(graph, Sharded):
+        return laid_out(x, graph, edge_weight, rule)
+    if edge_weight is not None:
+        raise ValueError("edge_weight was given beside a ShardedGraph; build the graph with it")
+    return graph
 
 
 def node_stats(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -33,7 +55,7 @@ def resnorm(
 
 def iterate(
     z: Tensor,
-    graph: GraphView,
+    graph: GraphView | Sharded,
     schedule: Schedule,
     batch: Tensor | None = None,
     batch_size: int = 1,
@@ -43,6 +65,8 @@ def iterate(
     moments_eps: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Z_K of `schedule`. With `moments_eps`, also its moments where they come for free."""
+    if isinstance(graph, Sharded):
+        return graph._iterate(z, h, schedule, batch, every_step), None
     schedule.check_normalization(graph.rule.normalization)
     seed = None
     if schedule.dropout:
@@ -62,17 +86,25 @@ def iterate(
     if z.dim() == 2:
         out, moments, *_ = run(z, h, moments_eps)
         return out, None if moments_eps is None else moments
-    if every_step is not None and z.numel():  # statistics are per leading index
-        return torch.stack([run(one, None)[0] for one in z.flatten(0, -3)]).view(z.shape), None
+    one_by_one = every_step is not None  # statistics are per leading index
+    return over_leading_dimensions(lambda z, h: run(z, h)[0], z, h, one_by_one=one_by_one), None
+
+
+def over_leading_dimensions(
+    run: Callable[[Tensor, Tensor | None], Tensor], z: Tensor, h: Tensor | None, *, one_by_one: bool
+) -> Tensor:
+    """Extend an iteration on [N, D] to [..., N, D]. `one_by_one` allows no separate h."""
+    if one_by_one and math.prod(z.shape[:-2]):
+        return torch.stack([run(one, None) for one in z.flatten(0, -3)]).view(z.shape)
     # Columns are independent, so leading dimensions are just more of them.
     by_node = z.movedim(-2, 0)
-    out = run(by_node.flatten(1), None if h is None else h.movedim(-2, 0).flatten(1))[0]
-    return out.view(by_node.shape).movedim(0, -2).contiguous(), None
+    out = run(by_node.flatten(1), None if h is None else h.movedim(-2, 0).flatten(1))
+    return out.view(by_node.shape).movedim(0, -2).contiguous()
 
 
 def iterate_resnorm(
     h: Tensor,
-    graph: GraphView,
+    graph: GraphView | Sharded,
     schedule: Schedule,
     options: NormOptions,
     batch: Tensor | None,
@@ -82,4 +114,6 @@ def iterate_resnorm(
 ) -> tuple[Tensor, Tensor]:
     """`resnorm` after the last step of `iterate`."""
     z, moments = iterate(h, graph, schedule, batch, batch_size, moments_eps=options.eps)
+    if isinstance(graph, Sharded) and fixed is None and math.prod(z.shape[:-2]):
+        return graph._resnorm(z, options)
     return resnorm(z, options, batch, batch_size, moments=moments, fixed=fixed)

@@ -1,4 +1,4 @@
-"""The public functions. `graph` is a Graph, or anything that Graph accepts."""
+"""The public functions. `graph` is a Graph, a ShardedGraph, or anything that Graph accepts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,6 @@ from torch import Tensor
 
 from . import _calls, _checks
 from ._algorithms.recurrence import Schedule
-from ._graph.view import laid_out
 
 
 def node_stats(x: Tensor, *, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
@@ -52,7 +51,7 @@ def gcn_plus_step(
     """
     _checks.step_features(z, h)
     schedule = Schedule.gcn_plus(1, alpha, beta, repulsion)
-    return _calls.iterate(z, laid_out(z, graph), schedule, h=h)[0]
+    return _calls.iterate(z, _calls.graph_for(z, graph), schedule, h=h)[0]
 
 
 def gcn_plus(
@@ -74,7 +73,7 @@ def gcn_plus(
     _checks.features("h", h)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
     batch_size = _checks.batch_count(h, batch, batch_size)
-    return _calls.iterate(h, laid_out(h, graph), schedule, batch, batch_size)[0]
+    return _calls.iterate(h, _calls.graph_for(h, graph), schedule, batch, batch_size)[0]
 
 
 def gcn_plus_resnorm(
@@ -102,7 +101,7 @@ def gcn_plus_resnorm(
     options = _checks.norm_options(e, gamma, eps, shift)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
     batch_size = _checks.batch_count(h, batch, batch_size)
-    view = laid_out(h, graph)
+    view = _calls.graph_for(h, graph)
     if every_step:
         return _calls.iterate(h, view, schedule, batch, batch_size, every_step=options)[0]
     return _calls.iterate_resnorm(h, view, schedule, options, batch, batch_size)[0]
@@ -112,4 +111,4 @@ def propagate(x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0))
     """sum_k coefficients[k] * P^k x, where P is the graph's normalised adjacency."""
     _checks.features("x", x)
     schedule = Schedule.polynomial(coefficients)
-    return _calls.iterate(x, laid_out(x, graph), schedule)[0]
+    return _calls.iterate(x, _calls.graph_for(x, graph), schedule)[0]

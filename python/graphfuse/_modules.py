@@ -1,6 +1,6 @@
 """The public modules."""
 
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +8,12 @@ from torch import Tensor, nn
 from . import _calls, _checks
 from ._algorithms.recurrence import Schedule
 from ._graph.normalization import Rule
-from ._graph.view import laid_out
 from ._primitives import NormOptions
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from .distributed._norm import NormGroup
 
 _FORMAT_VERSION = 1
 
@@ -40,6 +44,8 @@ class FusedResNorm(_FusedModule):
         track_running_stats: keep running averages of avg(NStd) and max(NStd) while training and
             use them in evaluation, so that a node's result does not depend on its mini-batch.
         momentum: the weight of each new batch in those averages. The first batch sets them.
+        process_group: take avg(NStd) and max(NStd) over the rows of all its ranks, which must then
+            make every call together. Copies share the group, and pickling is refused.
     """
 
     __module__ = "graphfuse"  # pickles name the public path
@@ -47,6 +53,7 @@ class FusedResNorm(_FusedModule):
     running_avg_nstd: Tensor
     running_max_nstd: Tensor
     num_batches_tracked: Tensor
+    _group: "NormGroup | None" = None
 
     def __init__(
         self,
@@ -58,6 +65,7 @@ class FusedResNorm(_FusedModule):
         shift: bool = True,
         track_running_stats: bool = False,
         momentum: float = 0.1,
+        process_group: "ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
         self.in_channels = (
@@ -66,10 +74,24 @@ class FusedResNorm(_FusedModule):
         self.e, self.gamma, self.eps, self.shift = _checks.norm_options(e, gamma, eps, shift)
         self.track_running_stats = track_running_stats
         self.momentum = _checks.fraction("momentum", momentum)
+        self.process_group = process_group
         if track_running_stats:
             self.register_buffer("running_avg_nstd", torch.ones(()))
             self.register_buffer("running_max_nstd", torch.ones(()))
             self.register_buffer("num_batches_tracked", torch.zeros((), dtype=torch.int64))
+
+    @property
+    def process_group(self) -> "ProcessGroup | None":
+        return None if self._group is None else self._group.ranks.group
+
+    @process_group.setter
+    def process_group(self, group: "ProcessGroup | None") -> None:
+        if group is None:
+            self.__dict__.pop("_group", None)
+        else:
+            from .distributed._norm import NormGroup
+
+            self._group = NormGroup(group)
 
     def reset_parameters(self) -> None:
         """Forget the running averages."""
@@ -83,7 +105,8 @@ class FusedResNorm(_FusedModule):
     ) -> Tensor:
         options = self._options_for(x, batch)
         batch_size = _checks.batch_count(x, batch, batch_size)
-        out, summary = _calls.resnorm(x, options, batch, batch_size, fixed=self._fixed())
+        resnorm = _calls.resnorm if self._group is None else self._group.resnorm
+        out, summary = resnorm(x, options, batch, batch_size, fixed=self._fixed())
         self._track(summary)
         return out
 
@@ -178,16 +201,20 @@ class FusedGCNPlus(_FusedModule):
         batch: Tensor | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
-        """`edge_index` is a Graph, or anything that Graph accepts."""
+        """`edge_index` is a Graph, a ShardedGraph, or anything that Graph accepts."""
         _checks.features("x", x)
         dropout = self.dropout if self.training else 0.0
         schedule = Schedule.gcn_plus(self.K, self.alpha, self.beta, self.repulsion, dropout)
         batch_size = _checks.batch_count(x, batch, batch_size)
         rule = Rule(self.normalization, "missing" if self.self_loops else "none")
-        graph = laid_out(x, edge_index, edge_weight, rule)
+        graph = _calls.graph_for(x, edge_index, edge_weight, rule)
         if self.norm is None:
             return _calls.iterate(x, graph, schedule, batch, batch_size)[0]
         options = self.norm._options_for(x, batch)
+        if self.norm._group is not None:
+            self.norm._group.check_graph(graph, self.every_step)
+            if not self.every_step:
+                return self.norm(_calls.iterate(x, graph, schedule, batch, batch_size)[0], batch)
         if self.every_step:
             return _calls.iterate(x, graph, schedule, batch, batch_size, every_step=options)[0]
         out, summary = _calls.iterate_resnorm(

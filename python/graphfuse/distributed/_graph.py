@@ -1,0 +1,229 @@
+"""The public ShardedGraph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _calls, _checks
+from .._algorithms.recurrence import Schedule
+from .._graph import formats
+from .._graph.normalization import Rule
+from .._primitives import NormOptions, compute_dtype
+from . import _autograd, _partition
+from ._ranks import Ranks
+from ._shard import Shard
+
+
+class ShardedGraph(_calls.Sharded):
+    """A graph spread over ranks, to pass in place of a Graph with this rank's rows as features.
+
+    Every rank of the group builds it, and later calls it, at the same point. Each owns a range of
+    nodes and keeps the edges that end there. Bad input on one rank raises on all.
+
+    Args:
+        adjacency: any part of the edges, in global node ids and in a format that Graph accepts.
+            The graph is the sum of all ranks' parts, so give each edge to one rank only.
+        edge_weight: for this rank's part. It gets no gradient.
+        num_nodes: N of the whole graph, if the last nodes may be isolated.
+        boundaries: rank r owns the nodes from `boundaries[r]` up to `boundaries[r + 1]`. By
+            default the ranks get equal shares of the edges.
+        normalization, self_loops: as in Graph.
+        process_group: by default, all processes.
+    """
+
+    __module__ = "graphfuse.distributed"
+
+    @torch.compiler.disable
+    def __init__(
+        self,
+        adjacency: Any,
+        edge_weight: Tensor | None = None,
+        *,
+        num_nodes: int | None = None,
+        boundaries: Sequence[int] | Tensor | None = None,
+        normalization: str | None = "sym",
+        self_loops: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        ranks = Ranks.of(process_group)
+        with ranks.together() as settings:
+            rule = Rule(_checks.normalization(normalization), "missing" if self_loops else "none")
+            index, weight, stated = formats.read(adjacency, edge_weight)
+            cuts = None
+            if boundaries is not None:
+                cuts = _partition.checked_boundaries(boundaries, ranks.size)
+            num_nodes = _stated_num_nodes(num_nodes, stated, cuts)
+            nodes_seen = formats.checked_num_nodes(index, num_nodes)
+            index, weight = _partition.sorted_by_target(index, _checked_weight(weight))
+            settings.update(num_nodes=num_nodes, boundaries=cuts, normalization=normalization)
+            settings.update({"self_loops": bool(self_loops), "the device type": index.device.type})
+
+        own = (nodes_seen, index.shape[1], None if weight is None else weight.dtype)
+        sizes, counts, dtypes = zip(*ranks.gather_objects(own), strict=True)
+        self._num_edges: int = sum(counts)
+        weight = _in_common_dtype(weight, counts, dtypes, index.device)
+        self._boundaries = cuts or _partition.balanced_boundaries(
+            ranks, index[1], max(sizes), self._num_edges
+        )
+        index, weight = _partition.send_to_owners(ranks, index, weight, self._boundaries)
+        with torch.inference_mode(False):  # it may be used for training later
+            self._shard = Shard(ranks, index, weight, self._boundaries, rule)
+
+    @property
+    def num_nodes(self) -> int:
+        """Of the whole graph."""
+        return self._boundaries[-1]
+
+    @property
+    def num_edges(self) -> int:
+        """Of the whole graph as given, before loops are added."""
+        return self._num_edges
+
+    @property
+    def boundaries(self) -> tuple[int, ...]:
+        return self._boundaries
+
+    @property
+    def own_nodes(self) -> slice:
+        """The nodes whose rows this rank passes and gets back."""
+        rank = self._shard.ranks.rank
+        return slice(self._boundaries[rank], self._boundaries[rank + 1])
+
+    @property
+    def num_own_edges(self) -> int:
+        """The edges that this rank holds."""
+        return self._shard.num_edges
+
+    @property
+    def num_halo_nodes(self) -> int:
+        """Other ranks' nodes with an edge to this rank's: the rows it receives at each step."""
+        return self._shard.num_halo
+
+    @property
+    def device(self) -> torch.device:
+        return self._shard.device
+
+    @property
+    def normalization(self) -> str | None:
+        return self._shard.rule.normalization
+
+    @property
+    def self_loops(self) -> bool:
+        return self._shard.rule.loops != "none"
+
+    @torch.compiler.disable
+    def _iterate(
+        self,
+        z: Tensor,
+        h: Tensor | None,
+        schedule: Schedule,
+        batch: Tensor | None,
+        every_step: NormOptions | None,
+    ) -> Tensor:
+        # Ranks that disagree would wait for each other, or read one another's rows as garbage.
+        with self._shard.ranks.together(self.device) as settings:
+            self._check_call(z, schedule, batch, every_step)
+            recurrence = _autograd.ShardedRecurrence(self._shard, schedule, self.num_nodes, z.dtype)
+            tracked = z.requires_grad or (h is not None and h.requires_grad)
+            settings["the features' shape, rows aside,"] = [*z.shape[:-2], z.shape[-1]]
+            settings["the features' dtype"] = z.dtype
+            settings["whether the features need a gradient"] = tracked and torch.is_grad_enabled()
+            settings["K"] = recurrence.steps
+            settings.update(schedule._asdict(), every_step=every_step)
+        if 0 in z.shape[:-2]:
+            return z.clone() if h is None else z + h
+        run = functools.partial(_autograd.iterate, recurrence, every_step)
+        if z.dim() == 2:
+            return run(z, h)
+        return _calls.over_leading_dimensions(run, z, h, one_by_one=every_step is not None)
+
+    def _check_call(
+        self, z: Tensor, schedule: Schedule, batch: Tensor | None, every_step: NormOptions | None
+    ) -> None:
+        if z.shape[-2] != self._shard.num_rows:
+            raise ValueError(
+                f"the features have {z.shape[-2]} rows, but this rank owns {self._shard.num_rows} "
+                "nodes of the ShardedGraph; pass the rows in graph.own_nodes"
+            )
+        _checks.same_device("the graph", self._shard.shared_rows, "the feature tensor", z)
+        if batch is not None:
+            raise ValueError("batch is not supported with a ShardedGraph, which is one graph")
+        if schedule.dropout:
+            raise ValueError("dropout of edges is not supported with a ShardedGraph; use dropout=0")
+        schedule.check_normalization(self.normalization)
+        if every_step is not None:
+            _checks.every_step_width(z)
+
+    def _resnorm(self, z: Tensor, options: NormOptions) -> tuple[Tensor, Tensor]:
+        return _autograd.resnorm(z, options, self._shard.ranks)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedGraph:
+        return self  # it never changes
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a ShardedGraph cannot be pickled, as its process group exists only in this run; "
+            "save the edges and graph.boundaries, and build it again"
+        )
+
+    def __repr__(self) -> str:
+        ranks, own = self._shard.ranks, self.own_nodes
+        return (
+            f"ShardedGraph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
+            f"rank={ranks.rank}/{ranks.size}, own_nodes={own.start}:{own.stop}, "
+            f"num_own_edges={self.num_own_edges}, num_halo_nodes={self.num_halo_nodes}, "
+            f"normalization={self.normalization!r}, self_loops={self.self_loops}, "
+            f"device='{self.device}')"
+        )
+
+
+def _stated_num_nodes(
+    given: int | None, in_format: int | None, boundaries: Sequence[int] | None
+) -> int | None:
+    claims = {
+        "num_nodes": None if given is None else _checks.count("num_nodes", given),
+        "the adjacency": in_format,
+        "the last of boundaries": None if boundaries is None else boundaries[-1],
+    }
+    stated = {source: value for source, value in claims.items() if value is not None}
+    if len(set(stated.values())) > 1:
+        found = ", ".join(f"{source} says {value}" for source, value in stated.items())
+        raise ValueError(f"the number of nodes is unclear: {found}")
+    return next(iter(stated.values()), None)
+
+
+def _checked_weight(weight: Tensor | None) -> Tensor | None:
+    if weight is None:
+        return None
+    if weight.requires_grad:
+        raise ValueError(
+            "a ShardedGraph gives edge_weight no gradient, but it needs one; "
+            "pass edge_weight.detach()"
+        )
+    _checks.require(weight.isfinite(), "edge_weight must be finite, but has NaN or Inf", wait=True)
+    return weight
+
+
+def _in_common_dtype(
+    weight: Tensor | None,
+    edge_counts: Sequence[int],
+    dtypes: Sequence[torch.dtype | None],
+    device: torch.device,
+) -> Tensor | None:
+    """This rank's weights in the widest dtype of any rank. A rank without edges has no say."""
+    used = {rank: dtype for rank, dtype in enumerate(dtypes) if edge_counts[rank]}
+    widths = {compute_dtype(dtype) for dtype in used.values() if dtype is not None}
+    if not widths:
+        return None
+    if lacking := [rank for rank, dtype in used.items() if dtype is None]:
+        raise ValueError(
+            f"edge_weight must be given on every rank or on none, but the ranks {lacking} lack it"
+        )
+    dtype = functools.reduce(torch.promote_types, widths)
+    return torch.empty(0, dtype=dtype, device=device) if weight is None else weight.to(dtype)

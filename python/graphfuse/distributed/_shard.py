@@ -1,0 +1,110 @@
+"""One rank's rows of the normalised adjacency, and the rows it trades with other ranks.
+
+A rank owns n nodes and the edges that end at them. Those that also start there are `inner`. The
+others are `crossing`, and their sources are the rank's halo. Back ends know only square matrices
+with at least one row, so `crossing` is padded to a square and an empty shard gets a phantom node.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import _backends, _checks
+from .._graph import snapshots
+from .._graph.normalization import Normalized, Rule, added_loops, scales
+from .._primitives import Adjacency, Memo, Operator, total_dtype
+from ._partition import count_by_owner
+from ._ranks import Ranks
+
+
+class Shard:
+    """Built by all ranks together, each from the edges that end at its nodes, in global ids."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        index: Tensor,
+        weight: Tensor | None,
+        boundaries: Sequence[int],
+        rule: Rule,
+    ) -> None:
+        self.ranks, self.rule, self.device = ranks, rule, index.device
+        start, stop = boundaries[ranks.rank : ranks.rank + 2]
+        self.num_rows, self.num_edges = stop - start, index.shape[1]
+        self._memo = Memo()
+        with ranks.together():
+            halo = self._split(index, weight, start, stop)
+            self._scales = self._normalize()
+        self.num_halo = len(halo)
+
+        # Rank r holds halo_counts[r] of our halo, and needs the next shared_counts[r] shared_rows.
+        self.halo_counts, self.shared_counts = ranks.swap_counts(count_by_owner(halo, boundaries))
+        wanted = ranks.exchange(halo, self.halo_counts, self.shared_counts)
+        self.shared_rows = wanted.long() - start
+        _, col_scale, _, inverse_degree = self._scales
+        self._halo_scale = self.fetch(col_scale[self.shared_rows])
+        self.largest_inverse_degree = ranks.gather(inverse_degree.amax(0, True)).amax().cpu()
+        buffer_rows = max(self.crossing.structure.num_nodes, len(wanted))
+        self.largest_buffer_rows = max(ranks.gather_objects(buffer_rows))
+
+    def _split(self, index: Tensor, weight: Tensor | None, start: int, stop: int) -> Tensor:
+        """Lay out `inner` and `crossing`, and return the halo's global ids, ascending."""
+
+        def adjacency(chosen: Tensor, sources: Tensor, side: int) -> Adjacency:
+            edges = torch.stack([sources, index[1, chosen] - start])
+            structure = snapshots.take_structure(edges, side)
+            return Adjacency(structure, None if weight is None else weight[chosen])
+
+        is_inner = (index[0] >= start) & (index[0] < stop)
+        side = max(stop - start, 1)
+        self.inner = adjacency(is_inner, index[0, is_inner] - start, side)
+        halo, positions = index[0, ~is_inner].unique(return_inverse=True)
+        self.crossing = adjacency(~is_inner, positions.int(), max(side, len(halo)))
+        return halo
+
+    def _normalize(self) -> tuple[Tensor, ...]:
+        backend = _backends.load(_backends.name_for(self.device))
+        degree = backend.degrees(self.inner)
+        loops = added_loops(self.inner.structure, self.rule, degree)
+        degree = degree + backend.degrees(self.crossing)[: len(degree)] + loops
+        if self.rule.normalization is not None:
+            _checks.require(
+                degree >= 0,
+                "edge_weight gives a node a negative degree, which cannot be normalised; "
+                "use normalization=None for signed weights",
+                wait=True,
+            )
+        return scales(degree.to(total_dtype(self.device)), loops, self.rule.normalization)
+
+    def matrix(self, dtype: torch.dtype) -> Normalized:
+        """The block of P between this rank's own nodes."""
+        vectors = self._memo.remember(("inner", dtype), lambda: [v.to(dtype) for v in self._scales])
+        return Normalized(self.inner, self.rule.normalization, None, *vectors)
+
+    def crossing_operator(self, dtype: torch.dtype, gain: float) -> Operator:
+        """`gain` times the block of P from the halo to this rank's own nodes."""
+
+        def build() -> tuple[Tensor, Tensor, Tensor]:
+            side = self.crossing.structure.num_nodes
+            row, col = (
+                pad(scale.to(dtype), (0, side - len(scale)), value=1.0)
+                for scale in (self._scales[0], self._halo_scale)
+            )
+            return row, col, torch.zeros_like(row)
+
+        vectors = self._memo.remember(("crossing", dtype), build)
+        return Operator(self.crossing, False, gain, *vectors)
+
+    def fetch(self, shared: Tensor, out: Tensor | None = None) -> Tensor:
+        """Send one row for each of `shared_rows`, and receive one for each halo node."""
+        return self.ranks.exchange(shared, self.shared_counts, self.halo_counts, out)
+
+    def add_at_owners(self, halo: Tensor, total: Tensor) -> None:
+        """The transpose of `fetch`: add each halo row to its owner's row of `total`."""
+        received = self.ranks.exchange(halo, self.halo_counts, self.shared_counts)
+        # One rank at a time: its rows are distinct, so even a GPU adds in a fixed order.
+        parts = (x.split(self.shared_counts) for x in (self.shared_rows, received))
+        for rows, values in zip(*parts, strict=True):
+            total.index_add_(0, rows, values)
