@@ -43,6 +43,20 @@ def cpp():
         yield
 
 
+@pytest.fixture
+def force_plan(monkeypatch, cpp):
+    """force_plan(**fields) makes the C++ back end use that Plan, whatever the sizes."""
+    from graphfuse._backends.cpp import plan
+
+    def force(**fields):
+        def choose(num_nodes, num_edges, row_bytes, steps, caches):
+            return plan.Plan(renumber=steps > 1, **fields)
+
+        monkeypatch.setattr(plan, "choose", choose)
+
+    return force
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

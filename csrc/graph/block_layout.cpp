@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "graph/counting_sort.h"
+#include "graph/layout.h"
+#include "support/parallel.h"
+
+namespace graphfuse {
+namespace {
+
+struct LocalEdge {
+  uint16_t row, column;
+};
+
+// At least 64 tiles for threads to share, and otherwise as tall as sorting by length repays.
+int32_t tile_shift(int32_t num_nodes) {
+  int32_t shift = 6;
+  while (shift < 11 && (num_nodes >> shift) >= 128) ++shift;
+  return shift;
+}
+
+// Groups one cell's edges into segments, and calls place(edge, slot) with both counted in the cell.
+template <class Place>
+std::vector<BlockLayout::Segment> make_segments(const LocalEdge* edges, uint32_t size,
+                                                int32_t tile_rows, const Place& place) {
+  std::vector<uint32_t> cursors(tile_rows);
+  for (uint32_t edge = 0; edge < size; ++edge) ++cursors[edges[edge].row];
+  std::vector<uint16_t> rows(tile_rows);
+  const auto starts = counting_sort(
+      tile_rows, kPieceEdges + 1, 1,
+      [&](int64_t row) { return std::min<uint32_t>(cursors[row], kPieceEdges); },
+      [&](int64_t row, uint32_t slot) { rows[slot] = row; });
+
+  std::vector<BlockLayout::Segment> segments;
+  segments.reserve(tile_rows - starts[1]);
+  uint32_t slot = 0;
+  for (int32_t rank = starts[1]; rank < tile_rows; ++rank) {
+    uint32_t left = cursors[rows[rank]];
+    cursors[rows[rank]] = slot;
+    for (slot += left; left > 0; left -= segments.back().length) {
+      segments.push_back(
+          {rows[rank], static_cast<uint16_t>(std::min<uint32_t>(left, kPieceEdges))});
+    }
+  }
+  for (uint32_t edge = 0; edge < size; ++edge) place(edge, cursors[edges[edge].row]++);
+  return segments;
+}
+
+}  // namespace
+
+void lay_out_blocks(const EdgeList& edges, const LayoutOptions& options, int threads, Layout& out) {
+  BlockLayout& layout = out.by_block.emplace();
+  const int32_t shift = tile_shift(edges.num_nodes);
+  const uint32_t block_rows = options.block_rows;
+  layout.tile_rows = 1 << shift;
+  layout.num_tiles = ceil_div(edges.num_nodes, layout.tile_rows);
+  layout.block_rows = block_rows;
+  layout.num_blocks = ceil_div(edges.num_nodes, block_rows);
+  layout.cells.resize(int64_t{layout.num_tiles} * layout.num_blocks);
+
+  const Buffer<LocalEdge> by_cell(edges.size);
+  const Buffer<int32_t> edge_ids(options.edge_ids ? edges.size : 0);
+  const auto starts = counting_sort(
+      edges.size, layout.cells.size(), threads,
+      [&](int64_t edge) {
+        return int64_t{edges.rows[edge] >> shift} * layout.num_blocks +
+               edges.columns[edge] / block_rows;
+      },
+      [&](int64_t edge, uint32_t slot) {
+        by_cell[slot] = {static_cast<uint16_t>(edges.rows[edge] & (layout.tile_rows - 1)),
+                         static_cast<uint16_t>(edges.columns[edge] % block_rows)};
+        if (options.edge_ids) edge_ids[slot] = edge;
+      });
+
+  out.slots = edges.size;
+  out.edge_ids = Buffer<int32_t>(options.edge_ids ? out.slots : 0);
+  layout.columns = Buffer<uint16_t>(out.slots + kMaxLookahead);
+  std::fill_n(&layout.columns[out.slots], kMaxLookahead, 0);
+  parallel_for(layout.cells.size(), threads, [&](int64_t cell) {
+    const uint32_t first = starts[cell];
+    const auto place = [&](uint32_t edge, uint32_t slot) {
+      layout.columns[first + slot] = by_cell[first + edge].column;
+      if (options.edge_ids) out.edge_ids[first + slot] = edge_ids[first + edge];
+    };
+    layout.cells[cell] = {first, make_segments(by_cell.data() + first, starts[cell + 1] - first,
+                                               layout.tile_rows, place)};
+  });
+}
+
+}  // namespace graphfuse

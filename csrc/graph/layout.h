@@ -1,0 +1,80 @@
+// The two ways in which a graph is laid out for gathering. In both, a row sums its neighbours in an
+// order that only the edge list and the layout's parameters decide.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "support/buffer.h"
+
+namespace graphfuse {
+
+// Neighbours summed in one run. It bounds float32 drift, and the work that one row gives a thread.
+constexpr int32_t kPieceEdges = 512;
+// How many slots ahead a gather may prefetch.
+constexpr int32_t kMaxLookahead = 64;
+// Rows in one task. It bounds the float32 drift of a task's column sums.
+constexpr int32_t kTaskRows = 256;
+
+// Entry (rows[e], columns[e]) for each edge e.
+struct EdgeList {
+  const int32_t* rows;
+  const int32_t* columns;
+  int64_t size;
+  int32_t num_nodes;
+};
+
+// CSR, for sparse graphs. Row p holds node order[p].
+//
+// A hub's neighbours are cut into pieces, which follow as extra rows num_nodes, num_nodes + 1, ...
+// and are summed first. The hub's own row then lists those extra rows as its neighbours.
+struct RowLayout {
+  Buffer<int32_t> order;       // [num_nodes]
+  Buffer<uint32_t> offsets;    // [num_nodes + num_pieces + 1]
+  Buffer<uint32_t> columns;    // [slots + kMaxLookahead]; node ids, or rows if renumbered
+  std::vector<int32_t> tasks;  // row boundaries, at about equal work
+  int32_t num_pieces = 0;
+};
+
+// For dense graphs. A cell holds the edges from one block of sources, small enough to stay in
+// cache, to one tile of rows.
+struct BlockLayout {
+  struct Segment {
+    uint16_t row;  // within the tile
+    uint16_t length;
+  };
+  struct Cell {
+    int64_t first_slot;
+    std::vector<Segment> segments;  // sorted by length, so that loop exits are predictable
+  };
+
+  int32_t tile_rows, num_tiles, block_rows, num_blocks;
+  std::vector<Cell> cells;   // [num_tiles, num_blocks]
+  Buffer<uint16_t> columns;  // [slots + kMaxLookahead], within the block
+};
+
+struct Layout {
+  int64_t slots = 0;
+  Buffer<int32_t> edge_ids;  // [slots] if asked for; -1 where a hub lists one of its pieces
+  std::optional<RowLayout> by_row;
+  std::optional<BlockLayout> by_block;
+
+  int64_t bytes() const;
+};
+
+struct LayoutOptions {
+  int32_t block_rows;    // above 0: a BlockLayout with this many sources in a block
+  int32_t cluster_rows;  // above 0: visit the rows in clusters of about this size
+  int32_t renumber;      // for packed panels: sort rows by degree, and name columns by row
+  int32_t edge_ids;
+};
+
+// Throws std::invalid_argument on an id outside [0, num_nodes).
+std::unique_ptr<Layout> build_layout(const EdgeList& edges, const LayoutOptions& options,
+                                     int threads);
+void lay_out_rows(const EdgeList& edges, const LayoutOptions& options, int threads, Layout& out);
+void lay_out_blocks(const EdgeList& edges, const LayoutOptions& options, int threads, Layout& out);
+
+}  // namespace graphfuse

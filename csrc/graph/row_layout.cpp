@@ -1,0 +1,112 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "graph/clustering.h"
+#include "graph/counting_sort.h"
+#include "graph/layout.h"
+#include "support/parallel.h"
+
+namespace graphfuse {
+namespace {
+
+constexpr uint32_t kTaskSlots = 4096;
+constexpr int32_t kSortWindow = 512;  // rows; wider windows would undo the clustering
+
+// Very large hubs get longer pieces, so that the sum over the pieces is no longer than one of them.
+uint32_t piece_length(uint32_t degree) {
+  return std::max<uint32_t>(kPieceEdges, static_cast<uint32_t>(std::sqrt(degree)));
+}
+
+uint32_t piece_count(uint32_t degree) {
+  return degree <= kPieceEdges ? 0 : ceil_div(degree, piece_length(degree));
+}
+
+// Runs of equal degree make the exit of the gather loop predictable.
+void sort_windows_by_degree(const Csr& graph, int threads, int32_t* order) {
+  parallel_ranges(graph.num_nodes(), kSortWindow, threads, [&](int64_t begin, int64_t end) {
+    std::stable_sort(order + begin, order + end,
+                     [&](int32_t a, int32_t b) { return graph.degree(a) < graph.degree(b); });
+  });
+}
+
+// Fills in the offsets of rows and pieces, and the tasks. Returns each hub's first piece, by row.
+std::vector<uint32_t> measure(const Csr& graph, RowLayout& layout) {
+  const int32_t num_nodes = graph.num_nodes();
+  std::vector<uint32_t> first_piece(num_nodes);
+  for (int32_t row = 0; row < num_nodes; ++row) {
+    first_piece[row] = num_nodes + layout.num_pieces;
+    layout.num_pieces += piece_count(graph.degree(layout.order[row]));
+  }
+  layout.offsets = Buffer<uint32_t>(int64_t{num_nodes} + layout.num_pieces + 1);
+  uint32_t* const offsets = layout.offsets.data();
+  offsets[0] = 0;
+  layout.tasks = {0};
+  for (int32_t row = 0; row < num_nodes; ++row) {
+    const uint32_t degree = graph.degree(layout.order[row]), pieces = piece_count(degree);
+    offsets[row + 1] = offsets[row] + (pieces ? pieces : degree);
+    const int32_t first = layout.tasks.back();
+    if (row + 1 == num_nodes || row + 1 - first == kTaskRows ||
+        offsets[row + 1] - offsets[first] >= kTaskSlots) {
+      layout.tasks.push_back(row + 1);
+    }
+  }
+  for (int32_t row = 0; row < num_nodes; ++row) {
+    uint32_t left = graph.degree(layout.order[row]);
+    if (piece_count(left) == 0) continue;
+    for (uint32_t piece = first_piece[row], length = piece_length(left); left > 0; ++piece) {
+      offsets[piece + 1] = offsets[piece] + std::min(left, length);
+      left -= std::min(left, length);
+    }
+  }
+  return first_piece;
+}
+
+}  // namespace
+
+void lay_out_rows(const EdgeList& edges, const LayoutOptions& options, int threads, Layout& out) {
+  const int32_t num_nodes = edges.num_nodes;
+  Csr graph{{}, Buffer<uint32_t>(edges.size)};
+  const Buffer<int32_t> edge_ids(options.edge_ids ? edges.size : 0);
+  graph.offsets = counting_sort(
+      edges.size, num_nodes, threads, [&](int64_t edge) { return edges.rows[edge]; },
+      [&](int64_t edge, uint32_t slot) {
+        graph.columns[slot] = edges.columns[edge];
+        if (options.edge_ids) edge_ids[slot] = edge;
+      });
+
+  RowLayout& layout = out.by_row.emplace();
+  layout.order = Buffer<int32_t>(num_nodes);
+  int32_t* const order = layout.order.data();
+  std::iota(order, order + num_nodes, 0);
+  if (options.cluster_rows > 0) order_by_cluster(graph, options.cluster_rows, order);
+  std::vector<uint32_t> row_of(options.renumber ? num_nodes : 0);
+  if (options.renumber) {
+    sort_windows_by_degree(graph, threads, order);
+    for (int32_t row = 0; row < num_nodes; ++row) row_of[order[row]] = row;
+  }
+
+  const std::vector<uint32_t> first_piece = measure(graph, layout);
+  out.slots = layout.offsets[int64_t{num_nodes} + layout.num_pieces];
+  out.edge_ids = Buffer<int32_t>(options.edge_ids ? out.slots : 0);
+  layout.columns = Buffer<uint32_t>(out.slots + kMaxLookahead);
+  std::fill_n(&layout.columns[out.slots], kMaxLookahead, 0);
+  parallel_ranges(num_nodes, 4096, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const uint32_t from = graph.offsets[order[row]], degree = graph.degree(order[row]);
+      uint32_t to = layout.offsets[row];
+      if (const uint32_t pieces = piece_count(degree)) {
+        std::iota(&layout.columns[to], &layout.columns[to + pieces], first_piece[row]);
+        if (options.edge_ids) std::fill_n(&out.edge_ids[to], pieces, -1);
+        to = layout.offsets[first_piece[row]];
+      }
+      for (uint32_t i = 0; i < degree; ++i) {
+        const uint32_t node = graph.columns[from + i];
+        layout.columns[to + i] = options.renumber ? row_of[node] : node;
+        if (options.edge_ids) out.edge_ids[to + i] = edge_ids[from + i];
+      }
+    }
+  });
+}
+
+}  // namespace graphfuse

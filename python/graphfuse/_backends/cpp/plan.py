@@ -1,0 +1,35 @@
+"""Which layout a call uses: a pure function of its sizes and the processor's caches.
+
+It never depends on the thread count or on earlier calls, so neither does the order of summation.
+The constants were measured on AMD Zen 3 (32 KiB L1, 512 KiB L2).
+"""
+
+from typing import NamedTuple
+
+_PANEL_BYTES = 128  # two cache lines: wide enough to pay for each index, narrow enough to cache
+_L1_SEGMENT = 12  # edges per row and block that repay loading and storing the row's sum
+_L2_SEGMENT = 3
+_CLUSTER_ROWS = 32  # the smallest clusters; each level above is larger
+_CLUSTER_FROM_BYTES = 32 << 20  # a matrix that fits the last-level cache gains too little
+
+
+class Caches(NamedTuple):
+    l1: int
+    l2: int
+
+
+class Plan(NamedTuple):
+    block_rows: int = 0  # sources in a block; 0 lays the graph out by rows
+    cluster_rows: int = 0  # 0 leaves the rows in their order
+    renumber: bool = False  # for all steps on one panel, rather than one step on whole rows
+    panel_bytes: int = _PANEL_BYTES
+
+
+def choose(num_nodes: int, num_edges: int, row_bytes: int, steps: int, caches: Caches) -> Plan:
+    for budget, segment in ((caches.l1 * 3 // 4, _L1_SEGMENT), (caches.l2 * 3 // 4, _L2_SEGMENT)):
+        block_rows = min(budget // _PANEL_BYTES, 1 << 16)
+        blocks = -(-num_nodes // block_rows)
+        if blocks > 1 and num_edges >= segment * blocks * num_nodes:
+            return Plan(block_rows=block_rows)
+    worth_clustering = num_nodes * row_bytes * steps >= _CLUSTER_FROM_BYTES
+    return Plan(cluster_rows=_CLUSTER_ROWS if worth_clustering else 0, renumber=steps > 1)

@@ -1,0 +1,147 @@
+"""Every layout and instruction set of the C++ back end, forced at small sizes."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from support import DTYPES, assert_close, check_against_reference, features, random_edges
+
+import graphfuse as gf
+
+pytestmark = pytest.mark.usefixtures("cpp")
+
+PLANS = {
+    "rows": {},
+    "clustered": {"cluster_rows": 4},
+    "narrow_panels": {"panel_bytes": 32},
+    "wide_panels": {"panel_bytes": 512},
+    "blocks": {"block_rows": 48},
+}
+
+
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def isa(request, monkeypatch, cpp):
+    from graphfuse._backends.cpp import native
+
+    if request.param not in native.SUPPORTED_ISAS:
+        pytest.skip(f"this processor lacks {request.param}")
+    monkeypatch.setattr(native, "isa", request.param)
+
+
+@pytest.fixture(params=PLANS)
+def forced_plan(request, force_plan):
+    force_plan(**PLANS[request.param])
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def graph_with_hubs(num_nodes, num_edges, weighted):
+    edges = random_edges(num_nodes, num_edges)
+    edges[0, : num_edges // 4] = 3  # a hub in each direction, large enough to be cut
+    edges[1, -num_edges // 4 :] = 5
+    return gf.Graph(edges, 1 + torch.rand(num_edges) if weighted else None, num_nodes=num_nodes)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_every_layout(isa, forced_plan, dtype, weighted):
+    graph = graph_with_hubs(150, 2400, weighted)
+    for width in (3, 47, 136):
+        x = features(150, width, dtype=dtype)
+        check_against_reference(lambda api, x: api.gcn_plus(x, graph, K=2, repulsion=0.5), x)
+        check_against_reference(
+            lambda api, x: api.gcn_plus_resnorm(x, graph, K=2, repulsion=0.5, every_step=True), x
+        )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_tail(isa, dtype):
+    graph = gf.Graph(random_edges(12, 40), num_nodes=12)
+    for width in [*range(3, 36), 63, 64, 65, 81, 97, 113, 127, 128, 129]:
+        x = features(12, width, dtype=dtype)
+        check_against_reference(lambda api, x: api.gcn_plus_resnorm(x, graph, K=2), x)
+        check_against_reference(lambda api, x: api.propagate(x, graph, (0.5, 2)), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_conversions_round_as_torch_does(isa, dtype):
+    every_value = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(1, -1)
+    loop = gf.Graph(torch.zeros(2, 1, dtype=torch.int64), normalization=None)
+    for factor in (1.0, 1.5, 0.3):
+        expected = (every_value.float() * factor).to(dtype)
+        actual = gf.propagate(every_value, loop, (0, factor))
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("every_step", [False, True])
+def test_bits_do_not_depend_on_the_thread_count(forced_plan, set_threads, dtype, every_step):
+    x, grad, results = features(9000, 64, dtype=dtype), torch.randn(9000, 64, dtype=dtype), []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        torch.manual_seed(0)
+        graph, h = graph_with_hubs(9000, 70_000, weighted=True), x.clone().requires_grad_()
+        y = gf.gcn_plus_resnorm(h, graph, K=2, repulsion=0.5, every_step=every_step)
+        results.append(torch.cat([y, *torch.autograd.grad(y, h, grad)]))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize(
+    ("num_nodes", "num_edges", "blocked"),
+    [(130_000, 80_000_000, True), (4_000, 2_000_000, True), (170_000, 2_300_000, False)],
+)
+def test_only_dense_graphs_are_blocked(num_nodes, num_edges, blocked):
+    from graphfuse._backends.cpp import plan
+
+    chosen = plan.choose(num_nodes, num_edges, 1024, 10, plan.Caches(32 << 10, 512 << 10))
+    assert bool(chosen.block_rows) == blocked
+
+
+@pytest.mark.parametrize("bad_id", [-1, 4, 2**31 - 1])
+@pytest.mark.parametrize("block_rows", [0, 2])
+def test_the_builder_checks_ids_itself(bad_id, block_rows):
+    from graphfuse._backends.cpp import layouts, native
+
+    edges = torch.tensor([[0, 1], [2, bad_id]], dtype=torch.int32)
+    with pytest.raises(ValueError, match="out of range"):
+        layouts.Layout(layouts.edge_list(edges, 4), native.LayoutOptions(block_rows))
+
+
+def test_panels_shared_between_threads_or_not(set_threads):
+    graph, x = graph_with_hubs(500, 40_000, weighted=False), features(500, 64)
+    expected = gf.reference.gcn_plus(x.double(), graph, K=3)
+    for threads in (2, 3):
+        set_threads(threads)
+        assert_close(gf.gcn_plus(x, graph, K=3), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_failed_allocation_raises_and_the_process_lives():
+    script = """
+        import resource, torch, graphfuse as gf
+        torch.set_num_threads(1)
+        x = torch.ones(1_000_000, 32)
+        graph = gf.Graph(torch.tensor([[0], [1]]), num_nodes=len(x))
+        gf.gcn_plus(x, graph, K=2)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        before = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (used + x.nbytes * 3 // 2, before[1]))
+        try:
+            gf.gcn_plus(x, graph, K=2)
+        except MemoryError as error:
+            print(error)
+        resource.setrlimit(resource.RLIMIT_AS, before)
+        print(gf.gcn_plus(x, graph, K=2)[-1, 0].round().item())
+    """
+    output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], text=True)
+    assert output.splitlines() == [
+        "graphfuse's C++ kernels could not allocate their working memory",
+        "1.0",
+    ]
