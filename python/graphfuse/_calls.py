@@ -65,6 +65,9 @@ def iterate(
     moments_eps: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Z_K of `schedule`. With `moments_eps`, also its moments where they come for free."""
+    if every_step is not None and _needs_float32(z):
+        out, _ = iterate(z.float(), graph, schedule, batch, batch_size, every_step=every_step)
+        return out.to(z.dtype), None
     if isinstance(graph, Sharded):
         return graph._iterate(z, h, schedule, batch, every_step), None
     schedule.check_normalization(graph.rule.normalization)
@@ -113,7 +116,17 @@ def iterate_resnorm(
     fixed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`resnorm` after the last step of `iterate`."""
+    if _needs_float32(h):
+        out, summary = iterate_resnorm(
+            h.float(), graph, schedule, options, batch, batch_size, fixed=fixed
+        )
+        return out.to(h.dtype), summary
     z, moments = iterate(h, graph, schedule, batch, batch_size, moments_eps=options.eps)
     if isinstance(graph, Sharded) and fixed is None and math.prod(z.shape[:-2]):
         return graph._resnorm(z, options)
     return resnorm(z, options, batch, batch_size, moments=moments, fixed=fixed)
+
+
+def _needs_float32(x: Tensor) -> bool:
+    """Some narrow rows come out nearly constant, and ResNorm would magnify their rounding."""
+    return x.dtype in (torch.float16, torch.bfloat16) and x.shape[-1] < 32
