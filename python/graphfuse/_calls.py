@@ -81,6 +81,7 @@ def iterate(
     problem = (graph.weight, graph.edges, batch, seed, batch_size, *graph.rule, *schedule, packed)
     learns_weight = graph.weight is not None and graph.weight.requires_grad
     keep = torch.is_grad_enabled() and (z.requires_grad or learns_weight)
+    keep = keep and not torch.jit.is_tracing()  # its check traces again, under no_grad
     backend = _backends.name_for(z.device)
 
     def run(z: Tensor, h: Tensor | None, eps: float | None = None) -> tuple[Tensor, ...]:

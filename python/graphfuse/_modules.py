@@ -132,10 +132,12 @@ class FusedResNorm(_FusedModule):
         if not (self.training and self.track_running_stats):
             return
         total, peak, _, rows = summary.unbind(1)
-        seen = rows.sum() > 0
+        seen = (rows.sum() > 0) & summary.isfinite().all()  # one overflow must not last for good
         weight = torch.where(self.num_batches_tracked == 0, 1.0, self.momentum)
         for running, new in ((self.running_avg_nstd, total / rows), (self.running_max_nstd, peak)):
-            running.copy_(torch.where(seen, running * (1 - weight) + new.mean() * weight, running))
+            moved = running * (1 - weight) + new.mean() * weight
+            # Through a view: torch.compile loses a direct write to a 0-d float64 tensor.
+            running.view(1).copy_(torch.where(seen, moved, running))
         self.num_batches_tracked += seen
 
     def extra_repr(self) -> str:

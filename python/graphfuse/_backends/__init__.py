@@ -20,7 +20,8 @@ _FASTEST = {"cpu": "cpp", "cuda": "triton"}
 
 
 class _Choice(threading.local):
-    name: str | None = None
+    def __init__(self) -> None:
+        self.name: str | None = None  # torch.compile would not guard on a class attribute
 
 
 _choice = _Choice()
@@ -50,9 +51,13 @@ def backend_for(x: Tensor) -> str:
     return name_for(x.device)
 
 
-@torch.compiler.assume_constant_result
 def name_for(device: torch.device) -> str:
-    name = _choice.name or _checked(os.getenv("GRAPHFUSE_BACKEND") or "auto", "GRAPHFUSE_BACKEND")
+    return _resolved(_choice.name, device)  # read here, so that torch.compile guards on it
+
+
+@torch.compiler.assume_constant_result
+def _resolved(choice: str | None, device: torch.device) -> str:
+    name = choice or _checked(os.getenv("GRAPHFUSE_BACKEND") or "auto", "GRAPHFUSE_BACKEND")
     if name == "auto":
         return _automatic(device)
     if problem := why_not(name, device):
