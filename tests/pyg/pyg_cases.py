@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from support import assert_close, random_edges
 from torch_geometric import EdgeIndex
 from torch_geometric.utils import to_torch_coo_tensor
 
 import graphfuse.pyg as fused
+from support import assert_close, random_edges
 
 N, E, D = 23, 90, 6
 # The smallest arguments of each layer.

@@ -5,11 +5,11 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from pyg_cases import D, N, edges
-from support import assert_close
 from torch.nn.functional import cross_entropy
 
 import graphfuse as gf
 import graphfuse.pyg as fused
+from support import assert_close
 
 
 class EveryLayer(torch.nn.Module):

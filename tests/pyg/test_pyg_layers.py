@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from pyg_cases import BASIC, FORMATS, D, N, call, check_same, edges, in_format, pair
-from support import assert_close, random_edges
 
 import graphfuse as gf
 import graphfuse.pyg as fused
 from graphfuse import _calls
 from graphfuse._graph import snapshots
+from support import assert_close, random_edges
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting sparse tensor")
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from pyg_cases import BASIC, D, N, call, check_same, edges, pair
-from support import assert_close
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 import graphfuse as gf
 import graphfuse.pyg as fused
+from support import assert_close
 
 each_layer = pytest.mark.parametrize("name", BASIC)
 

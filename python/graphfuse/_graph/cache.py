@@ -12,12 +12,20 @@ import torch
 from torch import Tensor
 
 from .._primitives import Adjacency, Structure
-from . import snapshots
+from . import formats, snapshots
 
 
 class Stamp(NamedTuple):
     tensor: weakref.ref[Tensor]
     state: Hashable
+
+
+class _Rows(NamedTuple):
+    """What tells that a matrix in compressed rows is unchanged, without expanding it to edges."""
+
+    adjacency: Adjacency
+    offsets: Tensor
+    stamps: list[Stamp | None]
 
 
 class _Entry(NamedTuple):
@@ -26,6 +34,7 @@ class _Entry(NamedTuple):
     index_stamp: Stamp | None
     weighted: Adjacency | None = None
     weight_stamp: Stamp | None = None
+    rows: _Rows | None = None
 
 
 _entries: dict[tuple[int, bool], _Entry] = {}
@@ -66,6 +75,44 @@ def lookup(
         weighted, _ = snapshots.take_weight(entry.structure, weight)
     _entries[key] = entry._replace(weighted=weighted, weight_stamp=stamp)
     return weighted, weighted.weight
+
+
+def remember_rows(matrix: Any, adjacency: Adjacency) -> None:
+    """After `lookup`, let `recall_rows` find `matrix` if it is stored by rows."""
+    key, parts = (id(matrix), False), _row_parts(matrix)
+    if parts and (entry := _entries.get(key)):
+        rows = _Rows(adjacency, parts[0].clone(), [stamp_of(part) for part in parts])
+        _entries[key] = entry._replace(rows=rows)
+
+
+def recall_rows(matrix: Any, num_nodes: int, device: torch.device) -> Adjacency | None:
+    entry = _entries.get((id(matrix), False))
+    if entry is None or entry.rows is None or not (parts := _row_parts(matrix)):
+        return None
+    adjacency, offsets, stamps = entry.rows
+    columns, weight = adjacency.structure.edges[0], adjacency.weight
+    if len(parts) != len(stamps) or device != columns.device:
+        return None
+    if not matrix.size(0) == matrix.size(1) == num_nodes == adjacency.structure.num_nodes:
+        return None
+    # A torch matrix hands out new views each time, so its stamps never vouch. They must not: the
+    # tensors that it was built from share its memory, but not its version counter.
+    copies = offsets, columns, columns.new_ones(()).expand_as(columns) if weight is None else weight
+    for part, stamp, copy in zip(parts, stamps, copies, strict=False):
+        if not (vouches(stamp, stamp_of(part)) or _equal(copy, part)):
+            return None
+    return adjacency
+
+
+def _row_parts(matrix: Any) -> list[Tensor]:
+    """Offsets, columns and any values. Nothing for other formats, or for learnable values."""
+    parts = []
+    if isinstance(matrix, Tensor):
+        if matrix.layout == torch.sparse_csr and not matrix.requires_grad:
+            parts = [matrix.crow_indices(), matrix.col_indices(), matrix.values()]
+    elif formats.is_a(matrix, "torch_sparse", "SparseTensor") and not matrix.requires_grad():
+        parts = [part for part in matrix.csr() if part is not None]
+    return parts
 
 
 def adjacency_in_op(edges: Tensor, weight: Tensor | None, num_nodes: int) -> Adjacency:

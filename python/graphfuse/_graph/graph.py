@@ -45,7 +45,9 @@ class Graph:
             num_nodes = stated
         elif _checks.count("num_nodes", num_nodes) != stated and stated is not None:
             raise ValueError(f"num_nodes is {num_nodes}, but the adjacency has {stated} nodes")
-        if torch.compiler.is_compiling() and num_nodes is not None:
+        if snapshots.must_wait() and num_nodes is None and not torch.compiler.is_compiling():
+            num_nodes = formats.checked_num_nodes(index, None)
+        if snapshots.must_wait() and num_nodes is not None:
             # Values cannot be read while tracing, so the op that gets them checks them.
             self._edges, self._num_nodes = index.clone(), num_nodes
             self._weight = None if weight is None else weight.clone()
@@ -91,7 +93,7 @@ class Graph:
         formats.check_weight_form(edge_weight, self._edges)
         graph = Graph.__new__(Graph)
         graph._rule, graph._edges, graph._num_nodes = self._rule, self._edges, self._num_nodes
-        if torch.compiler.is_compiling() or self._adjacency is None:
+        if snapshots.must_wait() or self._adjacency is None:
             graph._adjacency, graph._weight = self._adjacency, edge_weight.clone()
         else:
             graph._set_weight(self._adjacency.structure, edge_weight, wait=False)

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import _backends, _checks, _memory
 from .._primitives import Adjacency, Structure, compute_dtype
@@ -14,6 +15,15 @@ from .formats import checked_num_nodes
 
 _structures: WeakValueDictionary[tuple[int, int], Structure] = WeakValueDictionary()
 _adjacencies: WeakValueDictionary[tuple[int, int], Adjacency] = WeakValueDictionary()
+
+
+def must_wait() -> bool:
+    """Whether tensors may be stand-ins, which only the op that gets them can read and lay out."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def take_structure(index: Tensor, num_nodes: int | None) -> Structure:
@@ -33,7 +43,8 @@ def take_weight(
     """The weighted matrix, and the copy of `weight` in it, still attached to autograd."""
     if weight is None:
         return Adjacency(structure), None
-    _checks.require(weight.isfinite(), "edge_weight must be finite, but has NaN or Inf", wait=wait)
+    finite = weight.detach().isfinite()
+    _checks.require(finite, "edge_weight must be finite, but has NaN or Inf", wait=wait)
     tracked = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(tracked):
         copy = weight.to(compute_dtype(weight.dtype), copy=True).contiguous()

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensor
 
 from .. import _checks
 from .._primitives import Adjacency
-from . import cache, formats
+from . import cache, formats, snapshots
 from .graph import Graph
 from .normalization import Rule
 
@@ -24,7 +24,7 @@ class GraphView(NamedTuple):
 
 def is_traced(x: Tensor) -> bool:
     """Whether this call is being recorded, so that nothing may be served from a cache."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or isinstance(x, FakeTensor)
+    return snapshots.must_wait() or torch.jit.is_tracing() or isinstance(x, FakeTensor) or x.is_meta
 
 
 def as_given(
@@ -57,11 +57,35 @@ def laid_out(
     reverse: bool = False,
 ) -> GraphView:
     """`as_given`, with a raw graph swapped for its cached snapshot. `reverse` flips raw edges."""
-    view = as_given(x, graph, edge_weight, rule)
     if isinstance(graph, Graph):
-        return view
+        return as_given(x, graph, edge_weight, rule)
+    if torch.compiler.is_compiling() and _has_dense_edges(graph):
+        return _raw(x, graph, edge_weight, rule, reverse)
+    return _cached(x, graph, edge_weight, rule, reverse)
+
+
+def _has_dense_edges(graph: Any) -> bool:
+    if formats.is_a(graph, "torch_geometric.data", "Data"):
+        graph = graph.edge_index
+    return isinstance(graph, Tensor) and graph.layout == torch.strided
+
+
+def _raw(x: Tensor, graph: Any, edge_weight: Tensor | None, rule: Rule, reverse: bool) -> GraphView:
+    view = as_given(x, graph, edge_weight, rule)
+    return view._replace(edges=view.edges.flip(0)) if reverse else view
+
+
+@torch.compiler.disable(reason="only an edge_index can be traced; build a graphfuse.Graph outside")
+def _cached(
+    x: Tensor, graph: Any, edge_weight: Tensor | None, rule: Rule, reverse: bool
+) -> GraphView:
     if is_traced(x):
-        return view._replace(edges=view.edges.flip(0)) if reverse else view
+        return _raw(x, graph, edge_weight, rule, reverse)
+    is_whole = edge_weight is None and not reverse
+    if is_whole and (found := cache.recall_rows(graph, x.shape[-2], x.device)):
+        return GraphView(found.structure.edges, found.weight, rule, found)
+
+    view = as_given(x, graph, edge_weight, rule)
     is_data = formats.is_a(graph, "torch_geometric.data", "Data")
     owner = graph.edge_index if is_data and graph.edge_index is not None else graph
     weight = view.weight
@@ -71,4 +95,6 @@ def laid_out(
     adjacency, weight = cache.lookup(
         owner, view.edges, weight, x.shape[-2], trust_versions=owner is view.edges, reverse=reverse
     )
+    if is_whole:
+        cache.remember_rows(graph, adjacency)
     return GraphView(adjacency.structure.edges, weight, rule, adjacency)

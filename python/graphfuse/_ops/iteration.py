@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _backends, _checks, _formulas
+from .. import _checks, _formulas
 from .._algorithms import iteration as algorithm
 from .._algorithms.recurrence import Recurrence, Schedule
 from .._algorithms.weight_gradient import WeightGradient
@@ -15,7 +15,7 @@ from .._graph.normalization import Loops, Rule, normalize
 from .._graph.view import GraphView
 from .._memory import as_matrix
 from .._primitives import Norm, NormOptions, compute_dtype, total_dtype
-from .library import define, define_gradient, differentiable_gradients
+from .library import backend_on, define, define_gradient, differentiable_gradients
 from .norm import per_row
 
 _PROBLEM = (
@@ -58,7 +58,7 @@ class Problem(NamedTuple):
         return NormOptions(e, gamma, eps, bool(shift))
 
     def recurrence(self, z: Tensor) -> Recurrence:
-        backend, num_nodes = _backends.load(self.backend), len(z)
+        backend, num_nodes = backend_on(self.backend, z), len(z)
         adjacency = cache.adjacency_in_op(self.edges, self.weight, num_nodes)
         matrix = normalize(backend, adjacency, self.rule(), compute_dtype(z.dtype))
         groups = _checks.groups(z, self.batch, self.batch_size)

@@ -5,8 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.autograd import Info, make_autograd_impl
+from torch.autograd import forward_ad
+
+from .. import _backends
+from .._primitives import Backend
 
 _library = torch.library.Library("graphfuse", "DEF")
+
+
+def backend_on(name: str, x: Tensor) -> Backend:
+    """The back end that an op names. An exported program may have moved since it was chosen."""
+    if problem := _backends.why_not(name, x.device):
+        raise RuntimeError(
+            f"the {name!r} back end cannot run on {x.device}: {problem} "
+            "(an exported program keeps the back end that it was exported with)"
+        )
+    return _backends.load(name)
 
 
 def define(
@@ -33,7 +48,26 @@ def define_gradient(op: Any, save: Callable[..., None], backward: Callable[..., 
         leading = () if all(grad is None for grad in grads) else backward(ctx, *grads)
         return (*leading, *[None] * (num_inputs - len(leading)))
 
-    torch.library.register_autograd(op, padded, setup_context=setup_context, lib=_library)
+    # This is `torch.library.register_autograd`, which alone would drop tangents without a word.
+    reverse_mode = make_autograd_impl(op, Info(padded, setup_context))
+
+    def kernel(keyset: Any, *inputs: Any) -> Any:
+        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            _refuse_other_modes([value for value in inputs if isinstance(value, Tensor)])
+        return reverse_mode(keyset, *inputs)
+
+    _library.impl(op, kernel, "Autograd", with_keyset=True)
+
+
+def _refuse_other_modes(tensors: Sequence[Tensor]) -> None:
+    transformed = torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
+    for tensor in tensors:
+        has_tangent = forward_ad.unpack_dual(tensor).tangent is not None
+        if has_tangent or (transformed and tensor.requires_grad):
+            raise NotImplementedError(
+                "graphfuse's fused ops support neither forward-mode AD nor torch.func's "
+                "derivatives; use torch.autograd.grad, or the same function in graphfuse.reference"
+            )
 
 
 def differentiable_gradients(

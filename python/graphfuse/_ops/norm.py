@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _backends, _checks, _formulas
+from .. import _checks, _formulas
 from .._algorithms import norm as algorithm
 from .._memory import as_matrix
 from .._primitives import Norm, NormOptions, compute_dtype, total_dtype
-from .library import define, define_gradient, differentiable_gradients
+from .library import backend_on, define, define_gradient, differentiable_gradients
 
 
 def per_row(x: Tensor, count: int) -> Tensor:
@@ -24,13 +24,13 @@ def _like_first(first: Tensor, *_: Any) -> Tensor:
 
 
 def _moments(x: Tensor, eps: float, backend: str) -> Tensor:
-    return _backends.load(backend).moments(as_matrix(x), eps) if x.numel() else per_row(x, 2)
+    return backend_on(backend, x).moments(as_matrix(x), eps) if x.numel() else per_row(x, 2)
 
 
 def _moments_backward(x: Tensor, grad: Tensor, moments: Tensor, backend: str) -> Tensor:
     if x.numel() == 0:
         return _like_first(x)
-    d_x = algorithm.moments_backward(_backends.load(backend), grad, as_matrix(x), moments)
+    d_x = algorithm.moments_backward(backend_on(backend, x), grad, as_matrix(x), moments)
     return d_x.view(x.shape)
 
 
@@ -78,7 +78,7 @@ def _resnorm(
 ) -> tuple[Tensor, ...]:
     if x.numel() == 0:
         return _resnorm_fake(x, known, fixed, batch, batch_size)
-    backend, options = _backends.load(settings[-1]), NormOptions(*settings[:-1])
+    backend, options = backend_on(settings[-1], x), NormOptions(*settings[:-1])
     groups = _checks.groups(x, batch, batch_size)
     out, norm, affine = algorithm.forward(backend, as_matrix(x), options, groups, known, fixed)
     computed = norm.moments if known is None else per_row(x, 0)
@@ -98,7 +98,7 @@ def _resnorm_backward(
 ) -> Tensor:
     if x.numel() == 0:
         return _like_first(x)
-    backend, options = _backends.load(settings[-1]), NormOptions(*settings[:-1])
+    backend, options = backend_on(settings[-1], x), NormOptions(*settings[:-1])
     norm = Norm(options, _checks.groups(x, batch, batch_size), moments, summary)
     d_x = algorithm.backward(backend, as_matrix(grad), as_matrix(x), norm, affine, fixed=fixed)
     return _with_shape(d_x, x)

@@ -1,0 +1,37 @@
+"""Runs the scripts in examples/, and checks what they claim."""
+
+import logging
+import runpy
+from pathlib import Path
+
+import pytest
+
+from support import assert_close
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("plain_pytorch", 0.9), ("pyg_layers", 0.7), ("mini_batches", 0.9)]
+)
+def test_an_example_learns(name, least):
+    assert run(name)["accuracy"] >= least
+
+
+def test_accelerate_example(caplog):
+    with caplog.at_level(logging.INFO, "graphfuse"):  # also undoes the example's own setting
+        found = run("accelerate_model")
+    assert "swapped convs.2 (GCNConv)" in caplog.text
+    assert found["before"][-1] < found["before"][0] / 2
+    assert_close(found["after"], found["before"])
+
+
+def test_dgl_example(monkeypatch):
+    monkeypatch.setenv("DGLBACKEND", "pytorch")  # or DGL writes its choice to the home folder
+    pytest.importorskip("dgl")
+    found = run("dgl_graph")
+    assert_close(found["ours"], found["theirs"])
