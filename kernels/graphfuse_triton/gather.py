@@ -1,6 +1,5 @@
 """The one loop that gathers and adds rows, and the sums that need nothing else."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor

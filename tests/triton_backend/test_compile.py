@@ -11,6 +11,8 @@ import pytest
 
 import graphfuse_triton
 
+pytest.importorskip("triton")
+
 
 @pytest.fixture(scope="module", params=["sm_80", "sm_90", "gfx942"])
 def kernels(request, tmp_path_factory):

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import pytest
 import torch
+
+pytest.importorskip("triton")
 
 from graphfuse._primitives import (
     Adjacency,
