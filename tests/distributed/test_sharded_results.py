@@ -133,6 +133,23 @@ def test_32_steps_in_narrow_dtypes(pool, dtype):
     pool.run(2, run_deep, dtype)
 
 
+def run_slow_convergence(group):
+    edges = _synthetic.arxiv_like(0.01)
+    graph, single = both_graphs(group, edges, num_nodes=int(edges.max()) + 1)
+    grad = (1 + torch.randn(graph.num_nodes, 16)).bfloat16()  # its smooth part decays slowly
+
+    def gradient(functions, graph, grad):
+        x = torch.zeros_like(grad, requires_grad=True)
+        return torch.autograd.grad(functions.gcn_plus(x, graph, K=32, alpha=100.0), x, grad)[0]
+
+    found = whole(gradient(gf, graph, grad[graph.own_nodes]), group)
+    assert_close(found, gradient(gf.reference, single, grad.double()))
+
+
+def test_bfloat16_does_not_stall_when_steps_are_small(pool):
+    pool.run(3, run_slow_convergence)
+
+
 def run_step(group):
     def call(f, graph, z, h):
         return f.gcn_plus_step(z, h, graph, repulsion=0.3)

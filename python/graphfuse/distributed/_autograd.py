@@ -123,5 +123,7 @@ def iterate(
 ) -> Tensor:
     """Z_K on this rank's rows [n, D]."""
     keep = torch.is_grad_enabled() and z.requires_grad
-    h = None if h is None else _with_phantom(h)
-    return _Iterate.apply(_with_phantom(z), h, recurrence, every_step, keep)[: len(z)]
+    # Near its limit a linear step moves less than 16 bits resolve, so rounding each would stall it.
+    dtype = compute_dtype(z.dtype) if every_step is None and recurrence.steps > 1 else z.dtype
+    inputs = (None if x is None else _with_phantom(x).to(dtype) for x in (z, h))
+    return _Iterate.apply(*inputs, recurrence, every_step, keep)[: len(z)].to(z.dtype)
