@@ -5,7 +5,7 @@ from torch import Tensor
 import graphfuse as gf
 
 from ._base import NodeClassifier
-from ._features import Features
+from ._features import Features, project
 from ._norms import make_norm
 
 
@@ -53,9 +53,9 @@ class GCNPlus(NodeClassifier):
     def _logits(self, x: Features, graph: gf.Graph) -> Tensor:
         h = self._drop((self._linear(x, 0) + self.biases[0]).relu_())
         if self._propagate_hidden:
-            z = self.propagation(h, graph) @ self.weights[1]
+            z = project(self.propagation(h, graph), self.weights[1])
         else:
-            z = self.propagation(h @ self.weights[1], graph)
+            z = self.propagation(project(h, self.weights[1]), graph)
         # Unlike W2, the bias does not commute: rows of the "sym" operator do not sum to one.
         return self.norm(z + self.biases[1])
 

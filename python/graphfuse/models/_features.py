@@ -81,7 +81,10 @@ def project(x: Features, weight: Tensor) -> Tensor:
     """``x @ weight``."""
     if x.shape[-1] != weight.shape[0]:
         raise ValueError(f"x has {x.shape[-1]} features, but the model takes {weight.shape[0]}")
-    return _SparseProduct.apply(x, weight) if isinstance(x, SparseFeatures) else x @ weight
+    if isinstance(x, SparseFeatures):
+        return _SparseProduct.apply(x, weight)
+    # With few classes, MKL runs forward and backward 3 times faster on this layout.
+    return nn.functional.linear(x, weight.T.contiguous())
 
 
 def dropout(x: Features, p: float) -> Features:
