@@ -2,7 +2,6 @@
 
 import torch
 from torch_geometric.datasets import KarateClub
-from torch_geometric.nn import Sequential
 
 import graphfuse as gf
 from graphfuse.pyg import APPNP, GCNConv  # instead of torch_geometric.nn
@@ -11,16 +10,21 @@ torch.manual_seed(0)
 dataset = KarateClub()
 data = dataset[0]
 
-model = Sequential(
-    "x, edge_index",
-    [
-        (GCNConv(dataset.num_features, 16), "x, edge_index -> x"),
-        gf.FusedResNorm(16),
-        torch.nn.ReLU(),
-        torch.nn.Linear(16, dataset.num_classes),
-        (APPNP(K=5, alpha=0.1), "x, edge_index -> x"),
-    ],
-)
+
+class Net(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = GCNConv(dataset.num_features, 16)
+        self.norm = gf.FusedResNorm(16)
+        self.classify = torch.nn.Linear(16, dataset.num_classes)
+        self.smooth = APPNP(K=5, alpha=0.1)
+
+    def forward(self, x: torch.Tensor, edge_index: torch.Tensor) -> torch.Tensor:
+        x = self.norm(self.conv(x, edge_index)).relu()
+        return self.smooth(self.classify(x), edge_index)
+
+
+model = Net()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-3)
 for _ in range(100):
     optimizer.zero_grad()

@@ -172,7 +172,7 @@ iterate_backward = define(
 
 
 def _save_problem(ctx: Any, problem: Problem, num_nodes: int, *tensors: Tensor | None) -> None:
-    ctx.save_for_backward(*problem[:_TENSORS], *tensors)  # type: ignore[misc]
+    ctx.save_for_backward(*problem[:_TENSORS], *tensors)
     ctx.settings = problem[_TENSORS:]
     if type(problem.edges) is Tensor:  # the user's graph may be gone by backward; its layout stays
         ctx.structure = snapshots.find_structure(problem.edges, num_nodes)

@@ -91,7 +91,7 @@ class FusedLayer(MessagePassing):
             isinstance(adjacency, Graph) or is_sparse(adjacency)
         ):
             return f"flow is {self.flow!r}"
-        sizes = ()
+        sizes: tuple[int | None, ...] = ()
         if isinstance(adjacency, EdgeIndex):
             sizes = adjacency.sparse_size()
         elif is_sparse(adjacency):
