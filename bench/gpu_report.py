@@ -12,6 +12,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -46,17 +47,18 @@ def plan(scratch: str, toy: bool) -> list[Section]:
     )
     # Most of their time goes on compiling, which spreads over cores.
     workers = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
-    tests = [*pytest, on_gpu, primitives, *(["-k", "on_a_gpu or unaligned"] if toy else workers)]
+    selection = ["-k", "unaligned"] if toy else workers
     sanitized = None
     if not toy and (sanitizer := shutil.which("compute-sanitizer")):
         check = [sanitizer, "--tool=memcheck", "--error-exitcode=1"]
         sanitized = [*check, *pytest, primitives, "-k", "matches_plain and miniature and 47"]
     return [
         Section("machine", timed("machine"), 0.05),
-        Section("tests", tests, 0.33),
-        Section("propagation", timed("propagation"), 0.53),
-        Section("resnorm", timed("resnorm"), 0.63),
-        Section("compute-sanitizer", sanitized, 0.75),
+        Section("tests", [*pytest, on_gpu], 0.25),
+        Section("propagation", timed("propagation"), 0.42),
+        Section("resnorm", timed("resnorm"), 0.52),
+        Section("primitives", [*pytest, primitives, *selection], 0.66),
+        Section("compute-sanitizer", sanitized, 0.76),
         Section("sweep", timed("sweep"), 1.0),
     ]
 
@@ -160,7 +162,7 @@ def main() -> int:
                         if line.startswith('{"'):
                             result["rows"].append(json.loads(line))
                             save(report, arguments.out)
-                        elif line.startswith("=") and ("passed" in line or "failed" in line):
+                        elif re.match(r"=+ .* in [\d.]+s", line):  # the last line of pytest
                             result["rows"].append({"pytest": line.strip("= \n")})
             save(report, arguments.out)
     print((arguments.out / "report.md").read_text())

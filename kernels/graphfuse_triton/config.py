@@ -25,6 +25,7 @@ class Tuning(NamedTuple):
     max_programs: int = 8192  # each program may write a row of partial column sums
     stream_threads: int = 256
     stream_elements: int = 16  # for each thread: 16 rows to a program at D = 256
+    column_run: int = 64  # rows that one lane adds for a column sum: short, to fill the card
     node_run: int = 2048  # nodes that one program reduces
     fit: bool = False  # shrink tiles to the data, which would recompile for each N
 
@@ -54,7 +55,7 @@ class Tile(NamedTuple):
     registers: int | None
 
     def options(self) -> dict[str, int]:
-        """For the compiler. Fused multiply-adds would show a row's statistics unstored digits."""
+        """For the compiler. Without fused multiply-adds, statistics see exactly what is stored."""
         limit = {} if self.registers is None else {"maxnreg": self.registers}
         return {"num_warps": self.warps, "enable_fp_fusion": False, **limit}
 
@@ -86,6 +87,7 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
         rows = 2 * threads
     elif work == "stream":
         threads = tuning.stream_threads
+        # Each row brings scalars of its own and float64 takes two registers: fewer of either.
         per_thread = min(tuning.stream_elements, 4 * columns) // (2 if itemsize == 8 else 1)
         rows = max(1, threads * per_thread // columns)
     else:

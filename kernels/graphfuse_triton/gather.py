@@ -126,10 +126,11 @@ def column_sums(
     affine: Tensor | None = None,
 ) -> Tensor:
     """[G, D]: the sum of scale[i] * affine(x)[i] over each group."""
-    span = piece_length(len(x), len(x), runtime.tuning)
+    # torch adds up a single group's runs in parallel. With several, one lane adds each group's.
+    tuning = runtime.tuning
+    span = tuning.column_run if group_ids is None else piece_length(len(x), len(x), tuning)
     first, *rest = group_runs(group_ids, num_groups, len(x), span)
     sums = sum_runs(runtime.aligned(x), first, scale=scale, affine=affine)
     if rest:
-        # One lane would add a single group's runs one after another; torch spreads them out.
         sums = sums.sum(0, keepdim=True) if group_ids is None else sum_runs(sums, rest[0])
     return sums[:, : x.shape[1]].contiguous()

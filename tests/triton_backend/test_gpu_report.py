@@ -22,7 +22,8 @@ def test_every_section_runs_and_checks_its_results(tmp_path):
     done, sections = rehearse(tmp_path, 36_000)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "say nothing about a GPU" in (tmp_path / "report.md").read_text()
-    assert "passed" in sections["tests"]["rows"][0]["pytest"]
+    assert "skipped" in sections["tests"]["rows"][0]["pytest"]
+    assert "passed" in sections["primitives"]["rows"][0]["pytest"]
     for name in ("propagation", "resnorm", "sweep"):
         rows = sections[name]["rows"]
         assert [row for row in rows if "problem" in row] == []

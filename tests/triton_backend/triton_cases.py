@@ -40,6 +40,7 @@ MINIATURE = CARD._replace(
     max_programs=2,
     widest=64,
     stream_threads=64,
+    column_run=8,
     node_run=16,
 )
 
