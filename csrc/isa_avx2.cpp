@@ -8,6 +8,7 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
+#define GRAPHFUSE_AVX2
 #define GRAPHFUSE_ISA avx2
 #define GRAPHFUSE_VECTOR_BYTES 32
 #include "simd/table.h"

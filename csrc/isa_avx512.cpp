@@ -9,6 +9,7 @@
 #pragma GCC target("avx512f,avx512bw,avx512vl,fma,f16c")
 #endif
 
+#define GRAPHFUSE_AVX512
 #define GRAPHFUSE_ISA avx512
 #define GRAPHFUSE_VECTOR_BYTES 64
 #include "simd/table.h"

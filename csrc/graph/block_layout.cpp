@@ -7,6 +7,8 @@
 namespace graphfuse {
 namespace {
 
+constexpr int64_t kSegmentCost = 4;  // in edges: loading and storing the sum, and leaving the loop
+
 struct LocalEdge {
   uint16_t row, column;
 };
@@ -73,8 +75,7 @@ void lay_out_blocks(const EdgeList& edges, const LayoutOptions& options, int thr
 
   out.slots = edges.size;
   out.edge_ids = Buffer<int32_t>(options.edge_ids ? out.slots : 0);
-  layout.columns = Buffer<uint16_t>(out.slots + kMaxLookahead);
-  std::fill_n(&layout.columns[out.slots], kMaxLookahead, 0);
+  layout.columns = Buffer<uint16_t>(out.slots);
   parallel_for(layout.cells.size(), threads, [&](int64_t cell) {
     const uint32_t first = starts[cell];
     const auto place = [&](uint32_t edge, uint32_t slot) {
@@ -84,6 +85,19 @@ void lay_out_blocks(const EdgeList& edges, const LayoutOptions& options, int thr
     layout.cells[cell] = {first, make_segments(by_cell.data() + first, starts[cell + 1] - first,
                                                layout.tile_rows, place)};
   });
+
+  layout.work.assign(layout.num_tiles + 1, 0);
+  for (int64_t tile = 0, cell = 0; tile < layout.num_tiles; ++tile) {
+    int64_t work = layout.work[tile] + layout.tile_rows;
+    for (int32_t block = 0; block < layout.num_blocks; ++block, ++cell) {
+      work += starts[cell + 1] - starts[cell] + kSegmentCost * layout.cells[cell].segments.size();
+    }
+    layout.work[tile + 1] = work;
+  }
+}
+
+int32_t BlockLayout::first_tile(int64_t part, int64_t parts) const {
+  return std::lower_bound(work.begin(), work.end(), work.back() * part / parts) - work.begin();
 }
 
 }  // namespace graphfuse

@@ -10,8 +10,8 @@
 namespace graphfuse {
 namespace {
 
-constexpr int kRounds = 2;
-constexpr int kGrowth = 8;         // of the cap, from one level to the next
+constexpr int kRounds = 3;
+constexpr int kGrowth = 4;         // of the cap, from one level to the next
 constexpr uint32_t kSampled = 32;  // a hub's further neighbours say little more about its place
 
 // A graph whose nodes stand for `size` original nodes each, and whose links for `weight` edges.

@@ -36,6 +36,8 @@ struct RowLayout {
   Buffer<uint32_t> columns;    // [slots + kMaxLookahead]; node ids, or rows if renumbered
   std::vector<int32_t> tasks;  // row boundaries, at about equal work
   int32_t num_pieces = 0;
+  std::vector<uint32_t>
+      piece_order;  // their rows, such that pieces with the same sources are close
 };
 
 // For dense graphs. A cell holds the edges from one block of sources, small enough to stay in
@@ -51,8 +53,12 @@ struct BlockLayout {
   };
 
   int32_t tile_rows, num_tiles, block_rows, num_blocks;
-  std::vector<Cell> cells;   // [num_tiles, num_blocks]
-  Buffer<uint16_t> columns;  // [slots + kMaxLookahead], within the block
+  std::vector<Cell> cells;    // [num_tiles, num_blocks]
+  Buffer<uint16_t> columns;   // [slots], within the block
+  std::vector<int64_t> work;  // [num_tiles + 1]: the cost of all earlier tiles
+
+  // Where part `part` begins, when the tiles are split into `parts` of about equal work.
+  int32_t first_tile(int64_t part, int64_t parts) const;
 };
 
 struct Layout {

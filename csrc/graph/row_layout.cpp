@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "graph/clustering.h"
 #include "graph/counting_sort.h"
@@ -11,7 +12,7 @@ namespace graphfuse {
 namespace {
 
 constexpr uint32_t kTaskSlots = 4096;
-constexpr int32_t kSortWindow = 512;  // rows; wider windows would undo the clustering
+constexpr int32_t kSortWindow = 256;  // rows; wider windows would undo the clustering
 
 // Very large hubs get longer pieces, so that the sum over the pieces is no longer than one of them.
 uint32_t piece_length(uint32_t degree) {
@@ -62,6 +63,27 @@ std::vector<uint32_t> measure(const Csr& graph, RowLayout& layout) {
   return first_piece;
 }
 
+// Hubs tend to share neighbours. Sorting the pieces by their first source turns that into reuse.
+void order_pieces(int32_t num_nodes, RowLayout& layout) {
+  layout.piece_order.resize(layout.num_pieces);
+  std::iota(layout.piece_order.begin(), layout.piece_order.end(), num_nodes);
+  const auto first_source = [&](uint32_t row) { return layout.columns[layout.offsets[row]]; };
+  std::stable_sort(layout.piece_order.begin(), layout.piece_order.end(),
+                   [&](uint32_t a, uint32_t b) { return first_source(a) < first_source(b); });
+}
+
+// Sorts the slots [first, first + count) by source, so that each piece covers a narrow range.
+void sort_slots(uint32_t first, uint32_t count, uint32_t* columns, int32_t* edge_ids) {
+  std::vector<std::pair<uint32_t, int32_t>> slots(count);
+  for (uint32_t i = 0; i < count; ++i)
+    slots[i] = {columns[first + i], edge_ids ? edge_ids[first + i] : 0};
+  std::sort(slots.begin(), slots.end());
+  for (uint32_t i = 0; i < count; ++i) {
+    columns[first + i] = slots[i].first;
+    if (edge_ids) edge_ids[first + i] = slots[i].second;
+  }
+}
+
 }  // namespace
 
 void lay_out_rows(const EdgeList& edges, const LayoutOptions& options, int threads, Layout& out) {
@@ -105,8 +127,12 @@ void lay_out_rows(const EdgeList& edges, const LayoutOptions& options, int threa
         layout.columns[to + i] = options.renumber ? row_of[node] : node;
         if (options.edge_ids) out.edge_ids[to + i] = edge_ids[from + i];
       }
+      if (options.renumber && piece_count(degree)) {
+        sort_slots(to, degree, layout.columns.data(), out.edge_ids.data());
+      }
     }
   });
+  order_pieces(num_nodes, layout);
 }
 
 }  // namespace graphfuse

@@ -8,6 +8,9 @@
 
 namespace graphfuse::GRAPHFUSE_ISA {
 
+// A panel up to this size stays about as close as the second-level cache.
+constexpr int64_t kSmallPanelBytes = 1 << 20;
+
 // An Operator restated for y, in the order of the layout's rows.
 template <class T>
 struct PanelOperator {
@@ -55,37 +58,69 @@ template <class T>
 struct PanelStep {
   T* y;  // the sums of the hubs' pieces are appended to it
   T* next;
-  const T* h;
+  const T* h;  // null if this step adds none
   T h_gain;
   const T* sums;                    // of right * z, if there is a rank-one term
   const PartialSums<T>* next_sums;  // the same for the new z
   bool is_last;                     // then `next` gets z itself
 };
 
+// Where a panel lives between steps, which decides how much prefetching pays.
+enum class Home { kCache, kMemory };
+
 // Finishes the rows of each task, given neighbours(row) = (A y)[row].
-template <int kVectors, class T, class Neighbours>
+template <int kVectors, Home kHome, class T, class Neighbours>
 void finish_rows(const PanelOperator<T>& op, const PanelStep<T>& shared, int threads,
                  const Neighbours& shared_neighbours) {
   using Row = PanelRow<T, kVectors>;
+  // The next step would not find a panel this large in the cache in any case.
+  constexpr int64_t kStreamFromBytes = 8 << 20, kStreamLookahead = 8;
   parallel_for(op.tasks, threads, [&](int64_t task) {
     const PanelStep<T> step = shared;  // local copies, which stores cannot alias
     const Neighbours neighbours = shared_neighbours;
     const auto* factors = op.factors.data();
     const auto* rank_one = op.rank_one.data();
+    const int64_t rows = op.rows;
+    const bool streams = kHome == Home::kMemory && rows * sizeof(Row) >= kStreamFromBytes;
     Row next_sums{};
     for (int64_t row = op.first_row(task), end = op.first_row(task + 1); row < end; ++row) {
-      const auto [gathered, own, col_scale] = factors[row];
-      Row z = neighbours(row).times(gathered);
-      if (own != 0) z.add(step.y + row * Row::kStride, own);
-      if (step.h_gain != 0) z.add(step.h + row * Row::kStride, step.h_gain);
+      if (streams && row + kStreamLookahead < rows) {
+        prefetch(step.y + (row + kStreamLookahead) * Row::kStride, sizeof(Row));
+        if (step.h) prefetch(step.h + (row + kStreamLookahead) * Row::kStride, sizeof(Row));
+      }
+      Row z = neighbours(row).times(factors[row].gathered);
+      if (factors[row].own != 0) z.add(step.y + row * Row::kStride, factors[row].own);
+      if (step.h) z.add(step.h + row * Row::kStride, step.h_gain);
       if (rank_one) {
         z.add(step.sums, rank_one[row].left);
         next_sums.add(z.times(rank_one[row].right));
       }
-      z.times(step.is_last ? 1 : col_scale).write(step.next + row * Row::kStride);
+      if (!step.is_last) z = z.times(factors[row].col_scale);
+      T* const next = step.next + row * Row::kStride;
+      streams ? z.write_past_cache(next) : z.write(next);
     }
+    if (streams) end_streaming();
     if (rank_one) next_sums.write(step.next_sums->start(task));
   });
+}
+
+template <int kVectors, Home kHome, class T>
+void step_rows(const PanelOperator<T>& op, const PanelStep<T>& step, int threads) {
+  using Row = PanelRow<T, kVectors>;
+  // Far enough to cover a trip to memory, and near enough to stay in the first-level cache.
+  constexpr int kLookahead = kHome == Home::kCache ? 0 : sizeof(Row) <= 2 * kCacheLine ? 48 : 24;
+  const RowLayout& layout = *op.layout.by_row;
+  const auto neighbours = [y = step.y, weights = op.weights, offsets = layout.offsets.data(),
+                           columns = layout.columns.data()](int64_t row) GRAPHFUSE_INLINE_LAMBDA {
+    return gather<kVectors, kLookahead>(y, columns, weights, offsets[row], offsets[row + 1]);
+  };
+  parallel_ranges(layout.num_pieces, 8, threads, [&](int64_t begin, int64_t end) {
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t row = layout.piece_order[piece];
+      neighbours(row).write(step.y + row * Row::kStride);
+    }
+  });
+  finish_rows<kVectors, kHome>(op, step, threads, neighbours);
 }
 
 template <int kVectors, class T>
@@ -93,26 +128,16 @@ void step_panel(const PanelOperator<T>& op, const PanelStep<T>& step, int thread
   using Row = PanelRow<T, kVectors>;
   if (op.layout.by_block) {
     gather_blocks<kVectors>(*op.layout.by_block, op.weights, step.y, step.next, op.rows, threads);
-    finish_rows<kVectors>(op, step, threads, [sums = step.next](int64_t row) {
+    finish_rows<kVectors, Home::kCache>(op, step, threads, [sums = step.next](int64_t row) {
       Row sum{};
       sum.add(sums + row * Row::kStride);
       return sum;
     });
-    return;
+  } else if (op.rows * sizeof(Row) <= kSmallPanelBytes) {
+    step_rows<kVectors, Home::kCache>(op, step, threads);
+  } else {
+    step_rows<kVectors, Home::kMemory>(op, step, threads);
   }
-  // About as many cache lines in flight as a core can track.
-  constexpr int kLookahead = 48 / ceil_div(sizeof(Row), kCacheLine);
-  const auto neighbours =
-      [y = step.y, weights = op.weights, offsets = op.layout.by_row->offsets.data(),
-       columns = op.layout.by_row->columns.data()](int64_t row) __attribute__((always_inline)) {
-        return gather<kVectors, kLookahead>(y, columns, weights, offsets[row], offsets[row + 1]);
-      };
-  parallel_ranges(op.pieces(), 8, threads, [&](int64_t begin, int64_t end) {
-    for (int64_t row = op.rows + begin; row < op.rows + end; ++row) {
-      neighbours(row).write(step.y + row * Row::kStride);
-    }
-  });
-  finish_rows<kVectors>(op, step, threads, neighbours);
 }
 
 // Takes the panels [first, last) through every step.
@@ -128,7 +153,7 @@ void iterate_panels(const Context& context, const PanelOperator<T>& op, const Pa
     const auto panel = split[index];
     const int64_t stride = panel.vectors * kLanes<T>;
     const PartialSums<T> parts(op.rank_one.data() ? op.tasks : 0, stride);
-    PanelStep<T> step{ping.data(), pong.data(), h.data(), 0, sums.data(), &parts, false};
+    PanelStep<T> step{ping.data(), pong.data(), nullptr, 0, sums.data(), &parts, false};
 
     const T start = coefficients[steps];
     parallel_for(op.tasks, context.threads, [&](int64_t task) {
@@ -149,6 +174,7 @@ void iterate_panels(const Context& context, const PanelOperator<T>& op, const Pa
 
     for (int64_t power = steps - 1; power >= 0; --power) {
       if (op.rank_one.data()) parts.finish(sums.data());
+      step.h = coefficients[power] != 0 ? h.data() : nullptr;
       step.h_gain = coefficients[power];
       step.is_last = power == 0;
       with_vector_count(panel.vectors,
@@ -167,7 +193,7 @@ void iterate(const Context& context, const Operator& op, const void* x, const do
   const PanelSplit<T> split(context.width, op.panel_bytes);
   // Threads that share a small panel spend their time trading its cache lines and waiting at the
   // end of each step. Give them a panel each instead.
-  constexpr int64_t kSmallPanelBytes = 1 << 20, kSlotsWorthSharing = 1 << 15;
+  constexpr int64_t kSlotsWorthSharing = 1 << 15;
   const bool is_small = context.rows * split.stride() * sizeof(T) <= kSmallPanelBytes;
   const bool alone =
       is_small && (split.count() % context.threads == 0 || split.count() >= 4 * context.threads ||

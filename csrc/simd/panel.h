@@ -63,6 +63,10 @@ struct PanelRow {
     GRAPHFUSE_UNROLL
     for (int i = 0; i < kVectors; ++i) store(row + i * kLanes<T>, v[i]);
   }
+  GRAPHFUSE_INLINE void write_past_cache(T* row) const {
+    GRAPHFUSE_UNROLL
+    for (int i = 0; i < kVectors; ++i) stream(row + i * kLanes<T>, v[i]);
+  }
 };
 
 // The hot loop: the sum of weights[slot] * panel[columns[slot]] over [begin, end).
@@ -71,8 +75,8 @@ GRAPHFUSE_INLINE PanelRow<T, kVectors> gather(const T* panel, const Id* columns,
                                               int64_t begin, int64_t end) {
   static_assert(kLookahead <= kMaxLookahead);
   using Row = PanelRow<T, kVectors>;
-  const auto sum = [&](const auto& add) __attribute__((always_inline)) {
-    const auto visit = [&](Row& into, int64_t slot) __attribute__((always_inline)) {
+  const auto sum = [&](const auto& add) GRAPHFUSE_INLINE_LAMBDA {
+    const auto visit = [&](Row& into, int64_t slot) GRAPHFUSE_INLINE_LAMBDA {
       if constexpr (kLookahead > 0) {
         prefetch(panel + columns[slot + kLookahead] * Row::kStride, sizeof(Row));
       }
@@ -103,9 +107,11 @@ template <int kVectors, class T>
 void gather_blocks(const BlockLayout& layout, const T* weights, const T* panel, T* sums,
                    int64_t rows, int threads) {
   constexpr int64_t kStride = PanelRow<T, kVectors>::kStride;
-  constexpr int kRunsPerThread = 4;  // more would balance better, but each reads the whole panel
-  const int64_t run = ceil_div(layout.num_tiles, threads == 1 ? 1 : kRunsPerThread * threads);
-  parallel_ranges(layout.num_tiles, run, threads, [=, &layout](int64_t first, int64_t last) {
+  // One run a thread, since each run reads the whole panel: four were a fifth slower on Zen 3.
+  parallel_for(threads, threads, [=, &layout](int64_t run) {
+    const int64_t first = layout.first_tile(run, threads),
+                  last = layout.first_tile(run + 1, threads);
+    if (first == last) return;
     const int64_t tile_size = layout.tile_rows * kStride;
     std::fill(sums + first * tile_size, sums + std::min(last * tile_size, rows * kStride), T{0});
     const uint16_t* const columns = layout.columns.data();

@@ -97,9 +97,19 @@ void for_each_row(const Context& context, const Body& body) {
                   });
 }
 
+// The hardware prefetcher falls behind while a row is read a second time. A prefetch past the end
+// of the matrix is harmless, so the address is formed as an integer.
+template <class S>
+GRAPHFUSE_INLINE void prefetch_ahead(const S* row, int64_t width) {
+  constexpr int64_t kAheadBytes = 2048;
+  prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(row) + kAheadBytes),
+           std::min<int64_t>(width * sizeof(S), kAheadBytes));
+}
+
 template <class S, class T = Compute<S>>
 void moments(const Context& context, const void* x, double eps, void* out) {
   for_each_row(context, [=](int64_t row, int64_t start) {
+    prefetch_ahead(static_cast<const S*>(x) + start, context.width);
     row_moments(static_cast<const S*>(x) + start, context.width, static_cast<T>(eps),
                 static_cast<T*>(out) + row, context.rows);
   });

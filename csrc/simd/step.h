@@ -93,7 +93,7 @@ class RowStep {
   // The hot loop: sum += weight * col_scale * affine(z[source]) over the slots of a row.
   template <class C>
   GRAPHFUSE_INLINE void gather_row(C chunk, int64_t row, Vec<T>* sum) const {
-    constexpr int kLookahead = 12;
+    constexpr int kLookahead = C::kVectors < kMaxVectors ? 24 : 16;
     const int64_t width = context_.width, last_node = context_.rows - 1;
     const uint32_t* columns = layout_->columns.data();
     const auto* weights = static_cast<const T*>(op_.weights);
@@ -125,7 +125,7 @@ class RowStep {
       if (matrix) chunk.prefetch_from(matrix, upcoming * width);
     }
     Vec<T> sum[C::kVectors] = {};
-    const auto add = [&](const auto* from, const auto& map) __attribute__((always_inline)) {
+    const auto add = [&](const auto* from, const auto& map) GRAPHFUSE_INLINE_LAMBDA {
       GRAPHFUSE_UNROLL
       for (int i = 0; i < C::kVectors; ++i)
         sum[i] += map(load(from + chunk.column(i), chunk.lanes));

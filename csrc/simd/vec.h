@@ -3,6 +3,7 @@
 #pragma once
 
 #define GRAPHFUSE_INLINE inline __attribute__((always_inline))
+#define GRAPHFUSE_INLINE_LAMBDA __attribute__((always_inline))
 // Keeps an array of accumulators in registers.
 #define GRAPHFUSE_UNROLL _Pragma("GCC unroll 16")
 
@@ -46,12 +47,12 @@ GRAPHFUSE_INLINE Vec<T> splat(T value) {
 }
 
 // a * b + c. The build forbids implicit contraction, which could round two copies of a loop apart.
-#if GRAPHFUSE_VECTOR_BYTES == 64
+#if defined(GRAPHFUSE_AVX512)
 GRAPHFUSE_INLINE __m512 mul_add(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
 GRAPHFUSE_INLINE __m512d mul_add(__m512d a, __m512d b, __m512d c) {
   return _mm512_fmadd_pd(a, b, c);
 }
-#elif GRAPHFUSE_VECTOR_BYTES == 32
+#elif defined(GRAPHFUSE_AVX2)
 GRAPHFUSE_INLINE __m256 mul_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
 GRAPHFUSE_INLINE __m256d mul_add(__m256d a, __m256d b, __m256d c) {
   return _mm256_fmadd_pd(a, b, c);
@@ -108,9 +109,9 @@ GRAPHFUSE_INLINE HalfWords narrow(Vec<float> v, BFloat16) {
 }
 
 GRAPHFUSE_INLINE Vec<float> widen(HalfWords bits, Float16) {
-#if GRAPHFUSE_VECTOR_BYTES == 64
+#if defined(GRAPHFUSE_AVX512)
   return _mm512_maskz_cvtph_ps(0xFFFF, bit_cast<__m256i>(bits));
-#elif GRAPHFUSE_VECTOR_BYTES == 32
+#elif defined(GRAPHFUSE_AVX2)
   return _mm256_cvtph_ps(bit_cast<__m128i>(bits));
 #else
   const Words wide = __builtin_convertvector(bits, Words), magnitude = (wide & 0x7FFF) << 13;
@@ -121,9 +122,9 @@ GRAPHFUSE_INLINE Vec<float> widen(HalfWords bits, Float16) {
 }
 
 GRAPHFUSE_INLINE HalfWords narrow(Vec<float> v, Float16) {
-#if GRAPHFUSE_VECTOR_BYTES == 64
+#if defined(GRAPHFUSE_AVX512)
   return bit_cast<HalfWords>(_mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT));
-#elif GRAPHFUSE_VECTOR_BYTES == 32
+#elif defined(GRAPHFUSE_AVX2)
   return bit_cast<HalfWords>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #else
   const Words bits = bit_cast<Words>(v), magnitude = bits & 0x7FFFFFFF;
@@ -158,6 +159,25 @@ GRAPHFUSE_INLINE void store(S* to, Vec<S> v, Whole = {}) {
   }
 }
 
+// Stores to an aligned address past the cache, sparing the read of the line that it overwrites.
+// Other threads see it only after end_streaming().
+template <class T>
+GRAPHFUSE_INLINE void stream(T* to, Vec<T> v) {
+#if defined(GRAPHFUSE_AVX512)
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), bit_cast<__m512i>(v));
+#elif defined(GRAPHFUSE_AVX2)
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), bit_cast<__m256i>(v));
+#else
+  store(to, v);
+#endif
+}
+
+GRAPHFUSE_INLINE void end_streaming() {
+#if defined(GRAPHFUSE_AVX512) || defined(GRAPHFUSE_AVX2)
+  _mm_sfence();
+#endif
+}
+
 // Copies fewer than 2 * kCount values in fixed-size moves: a call to memcpy would spill every
 // vector register.
 template <int kCount, class S>
@@ -173,11 +193,11 @@ GRAPHFUSE_INLINE void copy_short(S* to, const S* from, int count) {
 // The first `count` lanes, fewer than all. The rest are zero, and their memory is not touched.
 template <class S>
 GRAPHFUSE_INLINE Vec<S> load(const S* from, int count) {
-#if GRAPHFUSE_VECTOR_BYTES == 64
+#if defined(GRAPHFUSE_AVX512)
   if constexpr (sizeof(S) > 2) {
     return bit_cast<Vec<S>>(_mm512_maskz_loadu_epi32((1u << count * sizeof(S) / 4) - 1, from));
   }
-#elif GRAPHFUSE_VECTOR_BYTES == 32
+#elif defined(GRAPHFUSE_AVX2)
   if constexpr (sizeof(S) > 2) {
     const auto mask = bit_cast<__m256i>(first_lanes<Vec<S>>(count));
     return bit_cast<Vec<S>>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask));

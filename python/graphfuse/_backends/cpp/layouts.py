@@ -62,5 +62,7 @@ def _arrange(adjacency: Adjacency, layout: Layout, dtype: torch.dtype) -> Tensor
         return None
     weight = adjacency.weight.to(dtype)
     out = _memory.empty(weight, (native.layout_slots(layout.handle),))
-    native.arrange_weights(native.context(0, 0, dtype), layout.handle, address(weight), address(out))
+    native.arrange_weights(
+        native.context(0, 0, dtype), layout.handle, address(weight), address(out)
+    )
     return out

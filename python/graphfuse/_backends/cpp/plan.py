@@ -9,7 +9,7 @@ from typing import NamedTuple
 _PANEL_BYTES = 128  # two cache lines: wide enough to pay for each index, narrow enough to cache
 _L1_SEGMENT = 12  # edges per row and block that repay loading and storing the row's sum
 _L2_SEGMENT = 3
-_CLUSTER_ROWS = 32  # the smallest clusters; each level above is larger
+_CLUSTER_ROWS = 128  # the smallest clusters; each level above is larger
 _CLUSTER_FROM_BYTES = 32 << 20  # a matrix that fits the last-level cache gains too little
 
 
