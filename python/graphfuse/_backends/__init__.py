@@ -55,7 +55,6 @@ def name_for(device: torch.device) -> str:
     return _resolved(_choice.name, device)  # read here, so that torch.compile guards on it
 
 
-@torch.compiler.assume_constant_result
 def _resolved(choice: str | None, device: torch.device) -> str:
     name = choice or _checked(os.getenv("GRAPHFUSE_BACKEND") or "auto", "GRAPHFUSE_BACKEND")
     if name == "auto":
@@ -63,6 +62,10 @@ def _resolved(choice: str | None, device: torch.device) -> str:
     if problem := why_not(name, device):
         raise RuntimeError(f"the {name!r} back end cannot run on {device}: {problem}")
     return name
+
+
+# This is `torch.compiler.assume_constant_result`, which would import Dynamo, and with it Triton.
+_resolved._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

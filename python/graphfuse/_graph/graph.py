@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _backends, _checks
 from .._primitives import Adjacency, Structure
+from .._untraced import untraced
 from . import formats, snapshots
 from .normalization import Rule, normalize
 
@@ -54,7 +55,7 @@ class Graph:
         else:
             self._take_snapshot(index, weight, num_nodes)
 
-    @torch.compiler.disable
+    @untraced
     def _take_snapshot(self, index: Tensor, weight: Tensor | None, num_nodes: int | None) -> None:
         if weight is not None and not weight.requires_grad and bool((weight == 1).all()):
             weight = None  # the kernels are faster without

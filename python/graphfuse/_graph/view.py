@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensor
 
 from .. import _checks
 from .._primitives import Adjacency
+from .._untraced import untraced
 from . import cache, formats, snapshots
 from .graph import Graph
 from .normalization import Rule
@@ -75,7 +76,7 @@ def _raw(x: Tensor, graph: Any, edge_weight: Tensor | None, rule: Rule, reverse:
     return view._replace(edges=view.edges.flip(0)) if reverse else view
 
 
-@torch.compiler.disable(reason="only an edge_index can be traced; build a graphfuse.Graph outside")
+@untraced  # only an edge_index can be traced; other formats need a Graph built outside
 def _cached(
     x: Tensor, graph: Any, edge_weight: Tensor | None, rule: Rule, reverse: bool
 ) -> GraphView:

@@ -15,7 +15,7 @@ from .._graph.normalization import Loops, Rule, normalize
 from .._graph.view import GraphView
 from .._memory import as_matrix
 from .._primitives import Norm, NormOptions, compute_dtype, total_dtype
-from .library import backend_on, define, define_gradient, differentiable_gradients
+from .library import Op, backend_on, differentiable_gradients
 from .norm import per_row
 
 _PROBLEM = (
@@ -155,14 +155,14 @@ def _backward(
 # Returns Z_K, its moments if `eps` is given (never with `every_step`), and with `every_step` and
 # `keep` the three parts of its History. A compiler's CUDA graphs would hand these ops copies of
 # the edges, which can be recognised only by waiting for the device.
-iterate = define(
+iterate = Op(
     f"iterate(Tensor z, Tensor? h, float? eps, bool keep, {_PROBLEM}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _iterate,
     _iterate_fake,
     capturable=False,
 )
-iterate_backward = define(
+iterate_backward = Op(
     "iterate_backward(Tensor grad, bool separate_h, bool for_weight, Tensor? z, Tensor? h, "
     f"Tensor? states, Tensor? moments, Tensor? summaries, {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
     _backward,
@@ -241,5 +241,5 @@ def _differentiate_adjoint(ctx: Any, z: Tensor | None, h: Tensor | None, _: Any)
     return [iterate(z, h if ctx.separate_h else None, None, False, *_load_problem(ctx)[0])[0]]
 
 
-define_gradient(iterate, _save_iterate, _differentiate_iterate)
-define_gradient(iterate_backward, _save_adjoint, _differentiate_adjoint)
+iterate.define_gradient(_save_iterate, _differentiate_iterate)
+iterate_backward.define_gradient(_save_adjoint, _differentiate_adjoint)

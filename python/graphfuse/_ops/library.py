@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.autograd import Info, make_autograd_impl
 from torch.autograd import forward_ad
 
 from .. import _backends
 from .._primitives import Backend
 
 _library = torch.library.Library("graphfuse", "DEF")
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def backend_on(name: str, x: Tensor) -> Backend:
@@ -24,43 +24,65 @@ def backend_on(name: str, x: Tensor) -> Backend:
     return _backends.load(name)
 
 
-def define(
-    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *, capturable: bool = True
-) -> Any:
-    """Register an op. Lighter per call than `torch.library.custom_op`."""
-    tags = [torch.Tag.pt2_compliant_tag] + ([] if capturable else [torch.Tag.cudagraph_unsafe])
-    name = _library.define(schema, tags=tags)
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    op = getattr(torch.ops.graphfuse, name).default
-    torch.library.register_fake(op, fake, lib=_library)
-    return op
+class Op:
+    """A torch.library op under an autograd.Function.
 
+    `custom_op` and `register_autograd` would do, but they cost more per call than all the steps
+    on a small graph, and they drop forward-mode tangents without a word.
+    """
 
-def define_gradient(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    """Register autograd. `backward` need only return the gradients of the leading inputs."""
-    num_inputs = len(op._schema.arguments)
+    def __init__(
+        self,
+        schema: str,
+        kernel: Callable[..., Any],
+        fake: Callable[..., Any],
+        *,
+        capturable: bool = True,
+    ) -> None:
+        tags = [torch.Tag.pt2_compliant_tag] + ([] if capturable else [torch.Tag.cudagraph_unsafe])
+        self._name = _library.define(schema, tags=tags)
+        _library.impl(self._name, kernel, "CompositeExplicitAutograd")
+        self._overload = getattr(torch.ops.graphfuse, self._name).default
+        torch.library.register_fake(self._overload, fake, lib=_library)
+        self._function: Any = None
 
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.set_materialize_grads(False)
-        save(ctx, inputs, output)
+    def define_gradient(self, save: Callable[..., None], gradients: Callable[..., Any]) -> None:
+        """`gradients` need only return those of the leading inputs."""
+        num_inputs = len(self._overload._schema.arguments)
 
-    def padded(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        leading = () if all(grad is None for grad in grads) else backward(ctx, *grads)
-        return (*leading, *[None] * (num_inputs - len(leading)))
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = self._without_autograd(*inputs)
+            ctx.set_materialize_grads(False)
+            save(ctx, inputs, output)
+            return output
 
-    # This is `torch.library.register_autograd`, which alone would drop tangents without a word.
-    reverse_mode = make_autograd_impl(op, Info(padded, setup_context))
+        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+            leading = () if all(grad is None for grad in grads) else gradients(ctx, *grads)
+            return (*leading, *[None] * (num_inputs - len(leading)))
 
-    def kernel(keyset: Any, *inputs: Any) -> Any:
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._function = type(f"Graphfuse_{self._name}", (torch.autograd.Function,), methods)
+        _library.impl(self._name, self._with_autograd, "Autograd")
+
+    def __call__(self, *inputs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed():
+            return self._overload(*inputs)
+        return self._with_autograd(*inputs)  # saves a trip through the dispatcher
+
+    def _with_autograd(self, *inputs: Any) -> Any:
+        if forward_ad._current_level >= 0 or _is_transformed():
             _refuse_other_modes([value for value in inputs if isinstance(value, Tensor)])
-        return reverse_mode(keyset, *inputs)
+        if self._function and torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+            return self._function.apply(*inputs)
+        return self._without_autograd(*inputs)
 
-    _library.impl(op, kernel, "Autograd", with_keyset=True)
+    def _without_autograd(self, *inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._overload(*inputs)
 
 
 def _refuse_other_modes(tensors: Sequence[Tensor]) -> None:
-    transformed = torch._C._are_functorch_transforms_active() and torch.is_grad_enabled()
+    transformed = _is_transformed() and torch.is_grad_enabled()
     for tensor in tensors:
         has_tangent = forward_ad.unpack_dual(tensor).tangent is not None
         if has_tangent or (transformed and tensor.requires_grad):

@@ -11,7 +11,7 @@ from .. import _checks, _formulas
 from .._algorithms import norm as algorithm
 from .._memory import as_matrix
 from .._primitives import Norm, NormOptions, compute_dtype, total_dtype
-from .library import backend_on, define, define_gradient, differentiable_gradients
+from .library import Op, backend_on, differentiable_gradients
 
 
 def per_row(x: Tensor, count: int) -> Tensor:
@@ -34,10 +34,10 @@ def _moments_backward(x: Tensor, grad: Tensor, moments: Tensor, backend: str) ->
     return d_x.view(x.shape)
 
 
-moments = define(
+moments = Op(
     "moments(Tensor x, float eps, str backend) -> Tensor", _moments, lambda x, *_: per_row(x, 2)
 )
-moments_backward = define(
+moments_backward = Op(
     "moments_backward(Tensor x, Tensor grad, Tensor moments, str backend) -> Tensor",
     _moments_backward,
     _like_first,
@@ -58,7 +58,7 @@ def _differentiate_moments(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     return [moments_backward(x, grad, saved, ctx.backend)]
 
 
-define_gradient(moments, _save_moments, _differentiate_moments)
+moments.define_gradient(_save_moments, _differentiate_moments)
 
 
 def _resnorm_fake(
@@ -114,13 +114,13 @@ _SETTINGS = (
 )
 # `known` is the moments of x, if an earlier kernel took them. Returns y, the moments if they were
 # not known, the summary and the affine map.
-resnorm = define(
+resnorm = Op(
     f"resnorm(Tensor x, Tensor? known, Tensor? fixed, {_SETTINGS}) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _resnorm,
     _resnorm_fake,
 )
-resnorm_backward = define(
+resnorm_backward = Op(
     "resnorm_backward(Tensor x, Tensor grad, Tensor moments, Tensor summary, Tensor affine, "
     f"bool fixed, {_SETTINGS}) -> Tensor",
     _resnorm_backward,
@@ -145,4 +145,4 @@ def _differentiate_resnorm(ctx: Any, grad: Tensor, *_: Any) -> Sequence[Tensor |
     return [resnorm_backward(x, grad, *statistics, fixed is not None, batch, *ctx.settings)]
 
 
-define_gradient(resnorm, _save_resnorm, _differentiate_resnorm)
+resnorm.define_gradient(_save_resnorm, _differentiate_resnorm)
