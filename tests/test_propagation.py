@@ -135,3 +135,17 @@ def test_aggregation_matches_torch_scatter(cpp):
     graph = gf.Graph(edges, num_nodes=N, normalization="rw", self_loops=False)
     expected = scatter(x.double()[edges[0]], edges[1], 0, dim_size=N, reduce="mean")
     assert_close(gf.propagate(x, graph), expected)
+
+
+@pytest.mark.parametrize("route", ["plain", "batch", "weight", "every_step"])
+def test_bfloat16_rounding_does_not_add_up_under_heavy_smoothing(device, route):
+    graph, x = make_graph(device), features(N, 32, dtype=torch.bfloat16, device=device)
+    options = {"K": 32, "alpha": 100.0, "repulsion": 0.3}
+    if route == "batch":
+        options["batch"] = torch.arange(N, device=device) % 2
+    if route == "weight":
+        graph = graph.with_weights(torch.ones(E, device=device, requires_grad=True))
+    if route == "every_step":
+        options["every_step"] = True
+    name = "gcn_plus_resnorm" if route == "every_step" else "gcn_plus"
+    check_against_reference(lambda api, x: getattr(api, name)(x, graph, **options), x)

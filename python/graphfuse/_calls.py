@@ -1,6 +1,5 @@
 """Turning checked arguments into op calls, for the functions, the modules and the PyG layers."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -65,9 +64,16 @@ def iterate(
     moments_eps: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Z_K of `schedule`. With `moments_eps`, also its moments where they come for free."""
-    if every_step is not None and _needs_float32(z):
-        out, _ = iterate(z.float(), graph, schedule, batch, batch_size, every_step=every_step)
-        return out.to(z.dtype), None
+    learns_weight = (
+        isinstance(graph, GraphView) and graph.weight is not None and graph.weight.requires_grad
+    )
+    if z.element_size() == 2 and h is None:
+        # Outside one back-end call every step is rounded to the storage dtype, which adds up.
+        repels_per_graph = batch is not None and bool(schedule.beta or schedule.repulsion)
+        is_stepwise = learns_weight or repels_per_graph or schedule.dropout > 0
+        if _is_narrow(z) if every_step else is_stepwise and len(schedule.coefficients) > 2:
+            out, _ = iterate(z.float(), graph, schedule, batch, batch_size, every_step=every_step)
+            return out.to(z.dtype), None
     if isinstance(graph, Sharded):
         return graph._iterate(z, h, schedule, batch, every_step), None
     schedule.check_normalization(graph.rule.normalization)
@@ -79,7 +85,6 @@ def iterate(
         _checks.every_step_width(z)
         packed = [every_step.e, every_step.gamma, every_step.eps, float(every_step.shift)]
     problem = (graph.weight, graph.edges, batch, seed, batch_size, *graph.rule, *schedule, packed)
-    learns_weight = graph.weight is not None and graph.weight.requires_grad
     keep = torch.is_grad_enabled() and (z.requires_grad or learns_weight)
     keep = keep and not torch.jit.is_tracing()  # its check traces again, under no_grad
     backend = _backends.name_for(z.device)
@@ -98,7 +103,7 @@ def over_leading_dimensions(
     run: Callable[[Tensor, Tensor | None], Tensor], z: Tensor, h: Tensor | None, *, one_by_one: bool
 ) -> Tensor:
     """Extend an iteration on [N, D] to [..., N, D]. `one_by_one` allows no separate h."""
-    if one_by_one and math.prod(z.shape[:-2]):
+    if one_by_one and 0 not in z.shape[:-2]:
         return torch.stack([run(one, None) for one in z.flatten(0, -3)]).view(z.shape)
     # Columns are independent, so leading dimensions are just more of them.
     by_node = z.movedim(-2, 0)
@@ -117,17 +122,17 @@ def iterate_resnorm(
     fixed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`resnorm` after the last step of `iterate`."""
-    if _needs_float32(h):
+    if h.element_size() == 2 and _is_narrow(h):
         out, summary = iterate_resnorm(
             h.float(), graph, schedule, options, batch, batch_size, fixed=fixed
         )
         return out.to(h.dtype), summary
     z, moments = iterate(h, graph, schedule, batch, batch_size, moments_eps=options.eps)
-    if isinstance(graph, Sharded) and fixed is None and math.prod(z.shape[:-2]):
+    if isinstance(graph, Sharded) and fixed is None and 0 not in z.shape[:-2]:
         return graph._resnorm(z, options)
     return resnorm(z, options, batch, batch_size, moments=moments, fixed=fixed)
 
 
-def _needs_float32(x: Tensor) -> bool:
-    """Some narrow rows come out nearly constant, and ResNorm would magnify their rounding."""
-    return x.dtype in (torch.float16, torch.bfloat16) and x.shape[-1] < 32
+def _is_narrow(x: Tensor) -> bool:
+    """Some narrow rows come out nearly constant, and ResNorm would magnify 16-bit rounding."""
+    return x.shape[-1] < 32
