@@ -1,0 +1,55 @@
+"""graphfuse bench"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import graphfuse as gf
+
+from . import graph_file, measure, peers
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "graph",
+        type=Path,
+        help="a Matrix Market file, or a .npz with a SciPy sparse matrix or an edge_index array",
+    )
+    parser.add_argument("--width", type=_positive, default=64, help="features per node (64)")
+    parser.add_argument("--steps", type=_positive, default=10, help="K (10)")
+    parser.add_argument("--rounds", type=_positive, default=3, help="timed runs of each (3)")
+    measure.add_device_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    index, weight, num_nodes = graph_file.read(args.graph)
+    index, weight = index.to(args.device), None if weight is None else weight.to(args.device)
+    graph = gf.Graph(index, weight, num_nodes=num_nodes)
+    torch.manual_seed(0)
+    h, grad = torch.randn(2, graph.num_nodes, args.width, device=args.device)
+    print(f"{graph}\nGCN+, K = {args.steps}, D = {args.width}, float32, forward and backward")
+
+    def fused(h: Tensor) -> Tensor:
+        return gf.gcn_plus(h, graph, K=args.steps)
+
+    ours = measure.forward_backward(fused, h, grad)
+    seconds = measure.best_seconds(fused, h, grad, args.rounds)
+    print(f"  {f'graphfuse ({gf.backend_for(h)})':<24}{seconds * 1e3:10.2f} ms")
+    matrices = peers.propagation_matrices(index, weight, graph.num_nodes)
+    for method in peers.methods(args.device):
+        loop = peers.gcn_plus_loop(matrices, method, args.steps)
+        gap = max(map(measure.relative_error, measure.forward_backward(loop, h, grad), ours))
+        theirs = measure.best_seconds(loop, h, grad, args.rounds)
+        print(
+            f"  {f'{method} loop':<24}{theirs * 1e3:10.2f} ms  {theirs / seconds:5.1f}x as long; "
+            f"results differ by {gap:.0e}"
+        )
+    return 0
