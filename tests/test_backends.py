@@ -1,0 +1,55 @@
+"""Choosing a back end, and what importing the package costs."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import graphfuse as gf
+from graphfuse import _backends, _formulas
+from support import features, random_edges
+
+
+def test_use_backend_nests_and_overrides_the_environment(monkeypatch, cpp):
+    x = torch.ones(2, 2)
+    with gf.use_backend("torch"):
+        monkeypatch.setenv("GRAPHFUSE_BACKEND", "triton")
+        with gf.use_backend("auto"):
+            assert gf.backend_for(x) == "cpp"
+        assert gf.backend_for(x) == "torch"
+    assert gf.backend_for(x) == "cpp"
+
+
+def test_the_environment_sets_the_default(monkeypatch):
+    monkeypatch.setenv("GRAPHFUSE_BACKEND", "torch")
+    assert gf.backend_for(torch.ones(2, 2)) == "torch"
+    monkeypatch.setenv("GRAPHFUSE_BACKEND", "cuda")
+    with pytest.raises(ValueError, match=r"GRAPHFUSE_BACKEND.*'cuda'"):
+        gf.resnorm(torch.ones(2, 2))
+
+
+def test_a_named_back_end_runs_or_raises(cpp):
+    with pytest.raises(RuntimeError, match="only on the CPU"):
+        gf.backend_for(torch.ones(2, 2, device="meta"))
+    with pytest.raises(ValueError, match="'fast'"), gf.use_backend("fast"):
+        pass
+
+
+def test_a_fast_back_end_does_all_the_work_itself(backend, device, monkeypatch):
+    """Backward too, although it runs outside the block that chose the back end."""
+    others = [_formulas] + [_backends.load("torch")] * (backend != "torch")
+    for module in others:
+        for name in ("iterate", "step", "resnorm", "node_stats", "moments", "affine", "row_dots"):
+            monkeypatch.setattr(module, name, None, raising=False)
+    x, edges = features(20, 4, device=device).requires_grad_(), random_edges(20, 50, device=device)
+    y = gf.gcn_plus_resnorm(gf.gcn_plus_resnorm(x, edges, K=2), edges, K=2, every_step=True)
+    with gf.use_backend("torch"):
+        y.square().sum().backward()
+    assert x.grad.isfinite().all()
+
+
+def test_importing_loads_no_optional_library():
+    script = "import sys, graphfuse; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"triton", "torch_geometric", "matplotlib", "scipy", "pandas"} & set(loaded)

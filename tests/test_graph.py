@@ -1,0 +1,209 @@
+"""Every way to give a graph, and every way to get it wrong."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import scipy.sparse
+import torch
+
+import graphfuse as gf
+from support import assert_close, check_against_reference, features, random_edges
+
+N, E = 20, 60
+EDGES = random_edges(N, E)
+WEIGHT = 0.5 + torch.arange(E) / E
+
+
+def coo(weight):
+    return torch.sparse_coo_tensor(EDGES.flip(0), weight, (N, N), check_invariants=True)
+
+
+def scipy_coo(weight):
+    return scipy.sparse.coo_matrix((weight.numpy(), tuple(EDGES.flip(0).numpy())), (N, N))
+
+
+def pyg(name):
+    return pytest.importorskip(f"torch_geometric{name}")
+
+
+def sparse_tensor(weight):
+    kind = pytest.importorskip("torch_sparse").SparseTensor
+    return kind(row=EDGES[1], col=EDGES[0], value=weight, sparse_sizes=(N, N))
+
+
+FORMATS = {
+    "int64": lambda w: gf.Graph(EDGES, w, num_nodes=N),
+    "int32": lambda w: gf.Graph(EDGES.int().T.contiguous().T, w.double(), num_nodes=N),
+    "coo": lambda w: gf.Graph(coo(w)),
+    "csr": lambda w: gf.Graph(coo(w).to_sparse_csr()),
+    "csc": lambda w: gf.Graph(coo(w).to_sparse_csc()),
+    "scipy coo": lambda w: gf.Graph(scipy_coo(w)),
+    "scipy csr": lambda w: gf.Graph(scipy.sparse.csr_array(scipy_coo(w))),
+    "scipy csc": lambda w: gf.Graph(scipy_coo(w).tocsc()),
+    "scipy lil": lambda w: gf.Graph(scipy_coo(w).tolil()),
+    "EdgeIndex": lambda w: gf.Graph(pyg("").EdgeIndex(EDGES, sparse_size=(N, N)), w),
+    "Data": lambda w: gf.Graph(
+        pyg(".data").Data(edge_index=EDGES, edge_weight=w, edge_attr=-w, num_nodes=N)
+    ),
+    "SparseTensor": lambda w: gf.Graph(sparse_tensor(w)),
+    "dgl": lambda w: gf.Graph(pytest.importorskip("dgl").graph(tuple(EDGES), num_nodes=N), w),
+}
+
+
+def dense_sym(weight):
+    """Written out here, since the reference reads formats with the same code as Graph."""
+    matrix = torch.zeros(N, N, dtype=torch.float64)
+    for (source, target), value in zip(EDGES.T.tolist(), weight.tolist(), strict=True):
+        matrix[target, source] += value
+    matrix += torch.diag(matrix.diag() == 0)
+    scale = matrix.sum(1).rsqrt()
+    return scale[:, None] * matrix * scale
+
+
+@pytest.mark.parametrize("make", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("weight", [WEIGHT, torch.ones(E)], ids=["weighted", "ones"])
+def test_every_format_means_the_same_matrix(make, weight):
+    graph = make(weight)
+    assert graph.num_nodes == N
+    for api in (gf, gf.reference):
+        assert_close(api.propagate(torch.eye(N), graph), dense_sym(weight))
+
+
+@pytest.mark.parametrize("convert", [lambda m: m, torch.Tensor.to_sparse_csr], ids=["coo", "csr"])
+def test_gradients_reach_a_matrix_s_values(convert):
+    def call(api, x, w):
+        return api.propagate(x, convert(coo(w).coalesce()) if api is gf else gf.Graph(coo(w)))
+
+    check_against_reference(call, features(N, 3), WEIGHT)
+
+
+def test_a_graph_is_a_snapshot(device):
+    edges, weight = EDGES.to(device, copy=True), WEIGHT.to(device, copy=True)
+    graph = gf.Graph(edges.int(), weight, num_nodes=N)
+    other = graph.with_weights(weight)
+    edges.zero_()
+    weight.zero_()
+    assert (graph.num_edges, graph.to(device)) == (E, graph)
+    for snapshot in (graph, other):
+        assert_close(gf.propagate(torch.eye(N, device=device), snapshot), dense_sym(WEIGHT))
+
+
+def through_torch_save(graph):
+    file = io.BytesIO()
+    torch.save(graph, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda g: pickle.loads(pickle.dumps(g)), through_torch_save]
+)
+def test_a_stored_graph_holds_edges_and_options(clone):
+    graph = gf.Graph(EDGES, WEIGHT, num_nodes=N + 2, normalization="rw", self_loops=False)
+    x = features(N + 2, 4)
+    assert torch.equal(gf.gcn_plus(x, graph, K=2), gf.gcn_plus(x, clone(graph), K=2))
+
+
+@pytest.mark.parametrize("normalization", ["sym", "rw"])
+def test_zero_degree_gives_factor_zero_and_finite_gradients(device, normalization):
+    edges = EDGES.to(device)
+    weight = (1 + WEIGHT.to(device)).masked_fill(edges[1] < 3, 0)
+
+    def call(api, x, w):
+        graph = gf.Graph(edges, w, num_nodes=N, normalization=normalization, self_loops=False)
+        out = api.gcn_plus(x, graph, K=2, repulsion=0.5)
+        assert out.isfinite().all()
+        return out
+
+    check_against_reference(call, features(N, 4, device=device), weight)
+
+
+def csr(offsets, columns):
+    return torch.sparse_csr_tensor(
+        offsets, columns, [1.0] * len(columns), (2, 2), check_invariants=False
+    )
+
+
+def broken_scipy_csr():
+    matrix = scipy.sparse.csr_array(scipy_coo(WEIGHT))
+    matrix.indptr[3] = 10**6
+    return matrix
+
+
+BAD_GRAPHS = {
+    "negative id": (lambda: gf.Graph(torch.tensor([[0], [-1]])), "id -1"),
+    "id at N": (lambda: gf.Graph(torch.tensor([[0], [4]]), num_nodes=4), "id 4.*num_nodes"),
+    "stray id": (lambda: gf.Graph(torch.tensor([[0], [10**12]])), "2\\^31"),
+    "id that wraps": (lambda: gf.Graph(torch.tensor([[0], [2**32]]), num_nodes=4), "4294967296"),
+    "huge N": (lambda: gf.Graph(EDGES, num_nodes=2**31), "2\\^31"),
+    "negative N": (lambda: gf.Graph(EDGES, num_nodes=-1), "num_nodes"),
+    "other N": (lambda: gf.Graph(coo(WEIGHT), num_nodes=N + 1), "num_nodes"),
+    "float ids": (lambda: gf.Graph(EDGES.float()), "int32 or int64"),
+    "pairs": (lambda: gf.Graph(EDGES.T), r"\[2, E\]"),
+    "a list": (lambda: gf.Graph([[0], [1]]), "got list"),
+    "not square": (lambda: gf.Graph(torch.ones(2, 3).to_sparse()), "square"),
+    "falling offsets": (lambda: gf.Graph(csr([0, 3, 2], [0, 1])), "malformed"),
+    "long offsets": (lambda: gf.Graph(csr([0, 1, 9], [0, 1])), "malformed"),
+    "bad column": (lambda: gf.Graph(csr([0, 1, 2], [0, 7])), "id 7"),
+    "scipy offsets": (lambda: gf.Graph(broken_scipy_csr()), "malformed"),
+    "short weights": (lambda: gf.Graph(EDGES, WEIGHT[1:]), "edge_weight.*shape"),
+    "short new weights": (lambda: gf.Graph(EDGES).with_weights(WEIGHT[1:]), "edge_weight.*shape"),
+    "nan weights": (lambda: gf.Graph(EDGES, WEIGHT * torch.nan), "finite"),
+    "inf new weights": (lambda: gf.Graph(EDGES).with_weights(WEIGHT / 0), "finite"),
+    "weights twice": (lambda: gf.Graph(coo(WEIGHT), WEIGHT), "of its own"),
+    "negative degree": (lambda: gf.Graph(EDGES, -WEIGHT), "negative degree.*normalization=None"),
+    "normalization": (lambda: gf.Graph(EDGES, normalization="row"), "'row'"),
+}
+
+
+@pytest.mark.parametrize(("build", "message"), BAD_GRAPHS.values(), ids=BAD_GRAPHS)
+def test_bad_graphs_are_refused(build, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        build()
+
+
+BAD_OPTIONS = [
+    ({"beta": 1 / N}, "1/N = 0.05.*repulsion"),
+    ({"beta": -0.1}, "1/N.*repulsion"),
+    ({"beta": 0.01, "repulsion": 0.5}, "only one"),
+    ({"repulsion": 1.0}, "repulsion"),
+    ({"alpha": 0}, "alpha"),
+    ({"alpha": torch.tensor(9.0, requires_grad=True)}, "alpha gets no gradient"),
+    ({"K": -1}, "K"),
+    ({"K": 2.5}, "K"),
+    ({"e": 1.1}, "e must"),
+    ({"gamma": -0.1}, "gamma"),
+    ({"eps": -1}, "eps"),
+    *[({name: torch.nan}, name) for name in ("alpha", "beta", "repulsion", "K", "e", "gamma")],
+    ({"batch": torch.arange(N), "batch_size": N - 1}, "batch_size"),
+    ({"batch": -torch.arange(N)}, "batch"),
+    ({"batch": torch.zeros(N)}, "batch must be an int"),
+    ({"batch": torch.arange(N - 1)}, "one id for each"),
+]
+
+
+@pytest.mark.parametrize("api", [gf, gf.reference], ids=["fused", "reference"])
+@pytest.mark.parametrize(("options", "message"), BAD_OPTIONS, ids=lambda value: str(value)[:24])
+def test_bad_options_are_refused(api, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        api.gcn_plus_resnorm(features(N, 3), EDGES, **{"K": 2, **options})
+
+
+def test_calls_that_do_not_fit_the_graph_are_refused():
+    x, graph = features(N, 3), gf.Graph(EDGES, num_nodes=N)
+    with pytest.raises(ValueError, match="num_nodes = 20"):
+        gf.propagate(x[1:], graph)
+    with pytest.raises(ValueError, match="num_nodes"):
+        gf.propagate(x[:3], EDGES)
+    with pytest.raises(ValueError, match="with_weights"):
+        gf.FusedGCNPlus(2)(x, graph, WEIGHT)
+    with pytest.raises(ValueError, match="normalization=None"):
+        gf.gcn_plus(x, gf.Graph(EDGES, num_nodes=N, normalization=None), K=2, repulsion=0.1)
+    with pytest.raises(ValueError, match="smallest positive degree"):
+        gf.gcn_plus(x, graph.with_weights(WEIGHT / 1000), K=2, repulsion=0.9)
+    with pytest.raises(ValueError, match=r"largest graph.*repulsion"):
+        gf.gcn_plus(x, graph, K=2, beta=0.1, batch=torch.arange(N) % 2)
+    with pytest.raises(ValueError, match="coefficients"):
+        gf.propagate(x, graph, [])
