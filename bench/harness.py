@@ -1,0 +1,107 @@
+"""Checking, timing and weighing one contender of one case."""
+
+import ctypes
+import gc
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from graphfuse._cli.measure import forward_backward, relative_error, wait_for
+
+# Both sides of a check are rounded, and the peers sum hubs of 18,000 neighbours in one run.
+AGREEMENT = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}
+_SECONDS_PER_CONTENDER = 4
+
+
+def _kilobytes(file: str, field: str) -> int:
+    line = next(line for line in Path(file).read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def in_use(device: torch.device) -> int:
+    """Bytes in use now. It also restarts the peak."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return torch.cuda.memory_allocated(device)
+    if sys.platform != "linux":
+        return 0
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _kilobytes("/proc/self/status", "VmRSS")
+
+
+def peak(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return _kilobytes("/proc/self/status", "VmHWM") if sys.platform == "linux" else 0
+
+
+def skip_unless_it_fits(needed: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        free = _kilobytes("/proc/meminfo", "MemAvailable") if sys.platform == "linux" else needed
+    if needed > free:
+        pytest.skip(f"does not fit: needs about {needed / 1e9:.0f} GB, {free / 1e9:.0f} GB free")
+
+
+class Harness:
+    def __init__(self, benchmark: Any, device: torch.device, rounds: int) -> None:
+        self.benchmark, self.device, self.rounds = benchmark, device, rounds
+
+    def time(
+        self,
+        case: str,
+        contender: str,
+        run: Callable[[], Any],
+        check: Callable[[Any], None] | None = None,
+        **facts: float,
+    ) -> None:
+        """Run once to check the result and warm up, then time, and take the peak memory."""
+        start = time.perf_counter()
+        result = run()
+        wait_for(self.device)
+        seconds = time.perf_counter() - start
+        if check is not None:
+            check(result)
+        del result
+        # A short case is at the mercy of noise, so it gets many more rounds.
+        most = self.rounds * (40 if seconds < 0.05 else 1)
+        rounds = min(most, max(2, int(_SECONDS_PER_CONTENDER / seconds)))
+        before = in_use(self.device)
+        self.benchmark.group = case
+        self.benchmark.pedantic(lambda: (run(), wait_for(self.device))[1], rounds=rounds)
+        self.benchmark.extra_info.update(
+            contender=contender, peak_bytes=peak(self.device) - before, **facts
+        )
+
+    def time_op(
+        self,
+        case: str,
+        contender: str,
+        call: Callable[[Tensor], Tensor],
+        inputs: tuple[Tensor, Tensor],
+        expected: tuple[Tensor, Tensor] | None,
+        backward: bool,
+        **facts: float,
+    ) -> None:
+        """`inputs` is (x, the incoming gradient), and `expected` (the output, x's gradient)."""
+
+        def run() -> tuple[Tensor, ...]:
+            if backward:
+                return forward_backward(call, *inputs)
+            with torch.no_grad():
+                return (call(inputs[0]),)
+
+        def check(results: tuple[Tensor, ...]) -> None:
+            for actual, wanted in zip(results, expected or (), strict=False):
+                assert relative_error(actual, wanted) <= AGREEMENT[inputs[0].dtype]
+
+        self.time(case if backward else f"{case}, forward only", contender, run, check, **facts)
