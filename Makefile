@@ -1,0 +1,45 @@
+# Each target makes its own virtual environment and installs what it needs.
+PYTHON ?= python3
+# The torch that is installed there. Any from 2.11 on will do: `make test TORCH=torch`.
+TORCH ?= torch==2.13.0
+NATIVE := $(shell find csrc -type f) setup.py pyproject.toml
+
+.PHONY: demo test lint bench clean
+.PRECIOUS: .venv-%/created
+
+demo: .venv-demo/installed
+	.venv-demo/bin/graphfuse demo
+
+test: .venv-test/installed
+	OMP_WAIT_POLICY=passive .venv-test/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+lint: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/clang-format --dry-run --Werror $(shell find csrc -type f) tests/native/*.cpp
+
+bench: .venv-test/installed
+	@mkdir -p results
+	.venv-test/bin/pytest bench --benchmark-quiet --benchmark-json results/bench.json $(ARGS)
+	.venv-test/bin/python bench/report.py results/bench.json
+
+.venv-%/created:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet '$(TORCH)'
+	touch $@
+
+.venv-demo/installed: .venv-demo/created $(NATIVE) $(shell find python kernels -name '*.py')
+	$(@D)/bin/pip install --quiet .
+	touch $@
+
+# DGL is only read from, and its own requirements would replace torch. It lacks wheels for some
+# platforms, where its tests are skipped.
+.venv-test/installed: .venv-test/created $(NATIVE)
+	$(@D)/bin/pip install --quiet --editable '.[test,lint]'
+	-$(@D)/bin/pip install --quiet --no-deps dgl==1.1.3
+	touch $@
+
+clean:
+	rm -rf .venv-demo .venv-test build dist results
+	find python -name '*.so' -delete
