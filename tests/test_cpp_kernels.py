@@ -6,9 +6,9 @@ import textwrap
 
 import pytest
 import torch
-from support import DTYPES, assert_close, check_against_reference, features, random_edges
 
 import graphfuse as gf
+from support import DTYPES, assert_close, check_against_reference, features, random_edges
 
 pytestmark = pytest.mark.usefixtures("cpp")
 

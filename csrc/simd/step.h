@@ -93,7 +93,7 @@ class RowStep {
   // The hot loop: sum += weight * col_scale * affine(z[source]) over the slots of a row.
   template <class C>
   GRAPHFUSE_INLINE void gather_row(C chunk, int64_t row, Vec<T>* sum) const {
-    constexpr int kLookahead = C::kVectors < kMaxVectors ? 24 : 16;
+    constexpr int kLookahead = 24;  // slots; from 16 to 32 were alike on Zen 3
     const int64_t width = context_.width, last_node = context_.rows - 1;
     const uint32_t* columns = layout_->columns.data();
     const auto* weights = static_cast<const T*>(op_.weights);
