@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 VECTOR_BYTES = 16  # the widest load
+MAX_SLABS = 65_535  # CUDA's limit on the second axis of a grid
 
 Work = Literal["gather", "gather_whole_rows", "stream", "nodes"]
 
@@ -23,6 +24,7 @@ class Tuning(NamedTuple):
     piece: int | None = None  # rows with more edges are cut; None chooses from the graph
     min_programs: int = 256  # a small graph needs every multiprocessor more than it needs balance
     max_programs: int = 8192  # each program may write a row of partial column sums
+    launch_programs: int = 1 << 21  # HIP allows fewer than 2^32 threads along an axis of a grid
     stream_threads: int = 256
     stream_elements: int = 16  # for each thread: 16 rows to a program at D = 256
     column_run: int = 64  # rows that one lane adds for a column sum: short, to fill the card
@@ -80,7 +82,8 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
     On a GPU `num_rows` only decides whether a gather runs in slabs, so a kernel has two forms
     however many graphs it meets.
     """
-    columns = min(_power_of_two(width), tuning.widest)
+    narrowest = _power_of_two(-(-width // MAX_SLABS))
+    columns = max(min(_power_of_two(width), tuning.widest), narrowest)
     neighbours, registers = 1, None
     if work == "nodes":
         threads = tuning.stream_threads
@@ -96,7 +99,7 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
             matrix_fits = 2 * num_rows * width * itemsize <= tuning.cache_bytes  # with its output
             slab_fits = num_rows * tuning.slab_bytes <= tuning.cache_bytes
             span = tuning.slab_bytes if slab_fits and not matrix_fits else tuning.row_bytes
-            columns = min(columns, span // itemsize)
+            columns = max(min(columns, span // itemsize), narrowest)
         threads_per_row = max(1, columns * itemsize // VECTOR_BYTES)
         rows = min(max(1, tuning.gather_threads // threads_per_row), tuning.gather_rows)
         threads = rows * threads_per_row

@@ -17,12 +17,13 @@ def edge_dots_kernel(
     sources: tl.tensor,
     out: tl.tensor,
     num_edges: tl.tensor,
+    first_program: tl.tensor,
     TARGET_STRIDE: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr,
     EDGES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    edge = tl.program_id(0).to(tl.int64) * EDGES + tl.arange(0, EDGES)
+    edge = (tl.program_id(0).to(tl.int64) + first_program) * EDGES + tl.arange(0, EDGES)
     live = edge < num_edges
     target, source = tl.load(targets + edge, live, 0), tl.load(sources + edge, live, 0)
     products = tl.full((EDGES, COLUMNS), 0, out.dtype.element_ty)
@@ -41,9 +42,9 @@ def edge_dots(edges: Tensor, at_target: Tensor, at_source: Tensor) -> Tensor:
         return out
     at_target, at_source = runtime.aligned(at_target), runtime.aligned(at_source)
     tile = runtime.tile_for("stream", num_edges, at_target.shape[1], at_target.element_size())
-    runtime.launch(
+    runtime.launch_in_parts(
         edge_dots_kernel,
-        tile.grid(num_edges, 1),
+        tile.grid(num_edges, 1)[0],
         out.device,
         at_target=at_target,
         at_source=at_source,

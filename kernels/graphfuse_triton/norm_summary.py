@@ -25,9 +25,10 @@ def summarize_kernel(
     bounds: tl.tensor,
     span: tl.tensor,
     ids: tl.tensor,
+    first_program: tl.tensor,
     NODES: tl.constexpr,
 ) -> None:
-    run = tl.program_id(0).to(tl.int64)
+    run = tl.program_id(0).to(tl.int64) + first_program
     start, length = locate_run(run, num_runs, num_items, bounds, span)
     total = tl.full((NODES,), 0, tl.float64)
     peak, ties, rows = total, total, total
@@ -74,11 +75,12 @@ def summarize_grad_kernel(
     bounds: tl.tensor,
     span: tl.tensor,
     ids: tl.tensor,
+    first_program: tl.tensor,
     gamma: tl.float64,
     SHIFT: tl.constexpr,
     NODES: tl.constexpr,
 ) -> None:
-    run = tl.program_id(0).to(tl.int64)
+    run = tl.program_id(0).to(tl.int64) + first_program
     start, length = locate_run(run, num_runs, num_items, bounds, span)
     through_scale = tl.full((NODES,), 0, tl.float64)
     through_shift = through_scale
@@ -124,9 +126,9 @@ def _reduce(
     records = None
     for runs in levels:
         out = moments.new_empty(runs.num_runs, fields, dtype=torch.float64)
-        runtime.launch(
+        runtime.launch_in_parts(
             kernel,
-            (runs.num_runs,),
+            runs.num_runs,
             moments.device,
             moments=moments,
             records=records,

@@ -71,6 +71,13 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments
             kernel[grid](**arguments)
 
 
+def launch_in_parts(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
+    """`launch` for any number of programs. The kernel adds `first_program` to its id."""
+    for first in range(0, programs, tuning.launch_programs):
+        grid = (min(programs - first, tuning.launch_programs),)
+        launch(kernel, grid, device, first_program=first, **arguments)
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 

@@ -11,8 +11,9 @@ from triton_cases import CARD, DEVICE, Problem, recorded_launches
 import graphfuse as gf
 from graphfuse import _synthetic
 from graphfuse._backends import triton as backend
-from graphfuse._primitives import Adjacency, Operator, Structure
+from graphfuse._primitives import Adjacency, Groups, Operator, Structure
 from graphfuse_triton import runtime
+from graphfuse_triton.config import ROCM
 from graphfuse_triton.layout import build_layouts
 from support import random_edges
 
@@ -78,6 +79,35 @@ def test_resnorm_adds_no_pass_between_steps(graph, repulsion, every_step):
     assert forward == start + [("step", 3)] * K + [("affine", 2)]
 
 
+def assert_within_grid_limits(launches):
+    assert launches
+    for launch in launches:
+        programs, slabs, *_ = *launch.grid, 1
+        assert slabs <= 65_535, launch.name  # CUDA
+        assert programs * launch.arguments["num_warps"] * ROCM.warp_size < 2**32, launch.name  # HIP
+
+
+# Leading dimensions become columns, so rows of millions are a batch of small graphs away.
+@pytest.mark.parametrize("width", [2**21, 2**26 + 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_grids_hold_very_wide_rows(width, dtype):
+    operator = Problem(20, 1, dtype).operator(rank_one=True)
+    x = torch.empty(20, width, dtype=dtype, device="meta")
+    with recorded_launches(run=False) as launches:
+        backend.iterate(operator, x, [0.1, 0.1, 0.8], 1e-5)
+        backend.affine(x, backend.moments(x, 1e-5))
+    assert_within_grid_limits(launches)
+
+
+def test_grids_hold_very_many_edges_and_graphs():
+    x, ids = torch.empty(2**25, 1024, device="meta"), torch.empty(2**25, device="meta").long()
+    edges = torch.empty(2, 2**31 - 1, dtype=torch.int32, device="meta")
+    with runtime.use_tuning(ROCM), recorded_launches(run=False) as launches:
+        backend.edge_dots(edges, x, x)
+        backend.summarize(backend.moments(x, 1e-5), Groups(ids, len(ids)))
+    assert_within_grid_limits(launches)
+
+
 @pytest.mark.parametrize("call", cases.CALLS)
 def test_nothing_is_read_back_once_the_layout_exists(call):
     # A meta tensor has no values, so whatever would wait for a GPU raises here.
@@ -88,6 +118,21 @@ def test_nothing_is_read_back_once_the_layout_exists(call):
         results = call(backend, problem)
     assert launches
     assert all(result.is_meta for result in results)
+
+
+def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph, monkeypatch):
+    monkeypatch.setattr("graphfuse._checks.require", lambda *_, **__: None)  # a GPU asserts alone
+    x = torch.randn(N, D, device=DEVICE, requires_grad=True)
+    weight = torch.ones(graph.num_edges, device=DEVICE, requires_grad=True)
+    batch = torch.randint(3, (N,), device=DEVICE)
+    tracked = gf.FusedResNorm(track_running_stats=True).to(DEVICE)
+    layer = gf.FusedGCNPlus(2, repulsion=0.5, norm=gf.FusedResNorm(), every_step=True, dropout=0.1)
+    with recorded_launches(run=False), profile(activities=[ProfilerActivity.CPU]) as profiled:
+        y = gf.FusedGCNPlus(2, repulsion=0.5, norm=tracked)(x, graph)
+        y = layer(layer(y, graph), graph.with_weights(weight), None, batch, 3)
+        y.backward(torch.ones_like(y))
+    waits = ("item", "nonzero", "equal", "bincount", "repeat_interleave", "masked_select")
+    assert [e.name for e in profiled.events() if e.name.removeprefix("aten::") in waits] == []
 
 
 def gather_work(launch):

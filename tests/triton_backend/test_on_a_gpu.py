@@ -127,3 +127,10 @@ def test_more_than_two_billion_elements():
     expected = last_rows(gf.reference, ring.double(), grad.double(), edges[:, :period])
     for one, other in zip(actual, expected, strict=True):
         assert_close(one, other)
+
+
+def test_leading_dimensions_that_make_millions_of_columns():
+    ring = torch.arange(8, device=GPU)
+    graph = gf.Graph(torch.stack([ring, ring.roll(1)]))
+    x = torch.randn(2**15 + 1, 8, 64, device=GPU)
+    check_against_reference(lambda api, x: api.gcn_plus(x, graph, K=2), x)

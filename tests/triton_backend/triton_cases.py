@@ -30,7 +30,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CARD = ROCM if torch.version.hip else CUDA
 
 # A GPU's code paths at a size that the interpreter can afford: cut hubs, several tiles to a
-# program, several programs, column slabs, and two levels of per-node sums.
+# program, several programs, launches in parts, column slabs, and two levels of per-node sums.
 MINIATURE = CARD._replace(
     gather_rows=16,
     neighbours=4,
@@ -38,6 +38,7 @@ MINIATURE = CARD._replace(
     piece=8,
     min_programs=2,
     max_programs=2,
+    launch_programs=3,
     widest=64,
     stream_threads=64,
     column_run=8,
