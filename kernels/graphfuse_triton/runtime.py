@@ -1,5 +1,6 @@
 """How kernels are declared and launched, and the tuning in force."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -58,6 +59,21 @@ def kernel(*matrices: str) -> Callable[[Callable[..., None]], Any]:
         return triton.jit(function, do_not_specialize=[n for n in varying if n not in matrices])
 
     return declare
+
+
+@functools.cache
+def why_no_launch(device: torch.device) -> str | None:
+    """What would make the first launch on this GPU fail, if anything."""
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (7, 0):
+        return "Triton needs a GPU of compute capability 7.0 or later"
+    try:
+        triton.runtime.driver.active.get_current_device()  # compiles a C module on first use
+    except Exception as error:  # of several types, from the compiler or the search for a driver
+        return (
+            f"Triton cannot start ({type(error).__name__}: {error}). It needs the GPU's driver "
+            "library, a C compiler and Python's headers, such as Debian's gcc and python3-dev"
+        )
+    return None
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:

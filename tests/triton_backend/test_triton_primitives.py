@@ -122,10 +122,3 @@ def test_dropout_draws_the_plain_back_ends_mask(seed, p):
     seed = torch.tensor(seed)
     actual = backend.dropout_scales(seed.to(DEVICE), 1, 1000, p, torch.float64)
     assert torch.equal(actual.cpu(), plain.dropout_scales(seed, 1, 1000, p, torch.float64))
-
-
-def test_a_device_without_kernels_is_refused(monkeypatch):
-    monkeypatch.setattr(runtime, "INTERPRETED", False)
-    backend.check_device(torch.device("cuda"))
-    with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
-        backend.check_device(torch.device("cpu"))

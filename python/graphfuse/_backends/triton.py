@@ -39,6 +39,10 @@ def check_device(device: torch.device) -> None:
             f"the triton back end runs on CUDA and ROCm devices, not on {device}. To interpret "
             "its kernels on the CPU, set TRITON_INTERPRET=1 before Triton is imported."
         )
+    # Tracing may name a GPU on a machine that has none.
+    compiles = not runtime.INTERPRETED and torch.cuda.is_available()
+    if compiles and (problem := runtime.why_no_launch(device)):
+        raise RuntimeError(problem)
 
 
 def _layouts(structure: Structure) -> tuple[Layout, Layout]:
