@@ -8,10 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton_cases  # noqa: F401 (skips or fails without Triton)
 
 import graphfuse_triton
-
-pytest.importorskip("triton")
 
 
 @pytest.fixture(scope="module", params=["sm_80", "sm_90", "gfx942"])

@@ -5,9 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-pytest.importorskip("triton")
+import triton_cases  # noqa: F401 (skips or fails without Triton)
 
 SCRIPT = Path(__file__).parents[2] / "bench" / "gpu_report.py"
 

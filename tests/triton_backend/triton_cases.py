@@ -3,6 +3,7 @@
 The same calls are compared with the plain back end, run in shuffled order, and compiled.
 """
 
+import os
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -10,8 +11,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-pytest.importorskip("triton")
-
+from graphfuse import _backends
 from graphfuse._primitives import (
     Adjacency,
     DotsWith,
@@ -23,8 +23,16 @@ from graphfuse._primitives import (
     Structure,
     compute_dtype,
 )
-from graphfuse_triton import runtime
 from graphfuse_triton.config import CUDA, ROCM
+
+# Every test module here that needs no GPU imports this one first.
+try:
+    _backends.load("triton")
+    from graphfuse_triton import runtime
+except ImportError as error:
+    if os.getenv("GRAPHFUSE_REQUIRE_BACKENDS") == "1":
+        raise
+    pytest.skip(f"triton back end: {error}", allow_module_level=True)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CARD = ROCM if torch.version.hip else CUDA
