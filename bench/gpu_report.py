@@ -2,9 +2,10 @@
 
     python bench/gpu_report.py --out gpu-report
 
-Needs torch, Triton and pytest, but no network and no installed graphfuse. Writes report.json,
-report.md and a log for each section, and saves after every row. `--toy` rehearses the whole report
-on the CPU, through Triton's interpreter. Exits with 1 if a section failed or ran out of time.
+Needs torch, Triton, NumPy and pytest, but no network and no installed graphfuse. Writes
+report.json, report.md and a log for each section, and saves after every row. `--toy` rehearses the
+report on the CPU, through Triton's interpreter. Exits with 1 if graphfuse failed or gave a wrong
+result, or if a section ran out of time.
 """
 
 import argparse
@@ -49,7 +50,9 @@ def plan(scratch: str, toy: bool) -> list[Section]:
     workers = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
     selection = ["-k", "unaligned"] if toy else workers
     sanitized = None
-    if not toy and (sanitizer := shutil.which("compute-sanitizer")):
+    toolkit = Path(os.getenv("CUDA_HOME", "/usr/local/cuda"), "bin")  # often not on PATH
+    folders = os.pathsep.join([*os.get_exec_path(), str(toolkit)])
+    if not toy and (sanitizer := shutil.which("compute-sanitizer", path=folders)):
         check = [sanitizer, "--tool=memcheck", "--error-exitcode=1"]
         sanitized = [*check, *pytest, primitives, "-k", "matches_plain and miniature and 47"]
     return [
@@ -133,6 +136,15 @@ def save(report: dict[str, Any], folder: Path) -> None:
         (folder / f"{name}.part").replace(folder / name)
 
 
+def failed(results: dict[str, dict[str, Any]]) -> bool:
+    """A peer may be absent or out of memory. In the sweep every candidate is graphfuse."""
+    return any(r["status"] not in ("done", "not available") for r in results.values()) or any(
+        "problem" in row and (name == "sweep" or row["candidate"].startswith("graphfuse"))
+        for name, result in results.items()
+        for row in result["rows"]
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -166,11 +178,7 @@ def main() -> int:
                             result["rows"].append({"pytest": line.strip("= \n")})
             save(report, arguments.out)
     print((arguments.out / "report.md").read_text())
-    rows = [row for result in results.values() for row in result["rows"]]
-    broken = any("problem" in row and row["candidate"] == "graphfuse" for row in rows)
-    return int(
-        broken or any(r["status"] not in ("done", "not available") for r in results.values())
-    )
+    return int(failed(results))
 
 
 if __name__ == "__main__":

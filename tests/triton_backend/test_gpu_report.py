@@ -1,10 +1,12 @@
 """A rehearsal of bench/gpu_report.py, so that a GPU's time is not spent on finding a typo."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import triton_cases  # noqa: F401 (skips or fails without Triton)
 
 SCRIPT = Path(__file__).parents[2] / "bench" / "gpu_report.py"
@@ -34,3 +36,27 @@ def test_a_report_that_runs_out_of_time_is_saved_and_says_so(tmp_path):
     done, sections = rehearse(tmp_path, 0)
     assert done.returncode == 1
     assert sections["sweep"] == {"status": "out of time", "rows": []}
+
+
+@pytest.mark.parametrize(
+    ("section", "candidate", "fails"),
+    [
+        ("resnorm", "graphfuse", True),
+        ("resnorm", "graphfuse, CUDA graph", True),
+        ("sweep", "{'neighbours': 8}", True),
+        ("resnorm", "torch.compile", False),
+    ],
+)
+def test_a_wrong_result_fails_the_report_unless_it_is_a_peers(section, candidate, fails):
+    result = {"status": "done", "rows": [{"candidate": candidate, "problem": "wrong result"}]}
+    assert runpy.run_path(SCRIPT)["failed"]({section: result}) == fails
+
+
+def test_the_sanitizer_is_found_in_the_toolkit(tmp_path, monkeypatch):
+    sanitizer = tmp_path / "bin" / "compute-sanitizer"
+    sanitizer.parent.mkdir()
+    sanitizer.touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    plan = runpy.run_path(SCRIPT)["plan"](str(tmp_path), toy=False)
+    assert str(sanitizer) in [section.command[0] for section in plan]
