@@ -183,6 +183,16 @@ def test_autocast_returns_pygs_dtype(name, dtype, weighted):
     assert_close(actual, exact, torch.bfloat16)
 
 
+def test_without_a_hop_the_weights_do_not_widen_the_result():
+    index = edges()
+    check_same(*pair("APPNP", K=0), sample().float(), index, weights(index))
+
+
+def test_shapes_on_the_meta_device():
+    layer = fused.GCNConv(D, 9).to("meta")
+    assert layer(torch.empty(N, D, device="meta"), edges(device="meta")).shape == (N, 9)
+
+
 @each_layer
 def test_a_graph_brings_its_own_rule(name):
     ours, theirs = pair(name)

@@ -83,6 +83,67 @@ def test_an_overridden_message_is_used(x):
     assert_close(Doubled()(x, edges()), 2 * pyg.LGConv()(x, edges()))
 
 
+def doubled(function):
+    return lambda *arguments, **keywords: 2 * function(*arguments, **keywords).tanh()
+
+
+EDITS = {
+    "propagate": lambda layer: setattr(layer, "propagate", doubled(layer.propagate)),
+    "lin.forward": lambda layer: setattr(layer.lin, "forward", doubled(layer.lin.forward)),
+    "lin.bias": lambda layer: setattr(
+        layer.lin, "bias", torch.nn.Parameter(layer.lin.weight.detach().sum(1))
+    ),
+    "aggr_module hook": lambda layer: layer.aggr_module.register_forward_hook(
+        lambda _, inputs, out: 2 * out
+    ),
+    "aggr": lambda layer: setattr(layer, "aggr", "mean"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize(("name", "width"), [("GCNConv", 9), ("SGConv", 2)])  # both reorder
+def test_an_edit_to_one_layer_is_honoured(name, width, edit, x):
+    layers = pair(name, out_channels=width)
+    for layer in layers:
+        EDITS[edit](layer)
+    check_same(*layers, x, edges(), form="csr" if edit == "aggr" else "edge_index")
+
+
+def test_a_layer_is_fused_again_after_an_explainer(x):
+    ours, theirs = pair("GCNConv")
+    index = edges()
+    for layer in (ours, theirs):
+        set_masks(layer, torch.ones(index.shape[1]), index)
+        clear_masks(layer)
+    graph, expected = gf.Graph(index, num_nodes=N), ours(x, index)
+    torch.compiler.reset()
+    for layer in (ours, gf.accelerate(theirs)):  # PyG's path would refuse the Graph
+        assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x, graph), expected)
+
+
+@each_layer
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd])
+def test_torch_func(name, transform, x):
+    index = edges()
+    assert_close(
+        *(transform(lambda x, m=layer: call(m, x, index).square().sum())(x) for layer in pair(name))
+    )
+
+
+def test_bipartite_features(x):
+    index = edges()
+    inputs = (x, x[:5]), index[:, index[1] < 5]
+    assert_close(fused.LGConv(normalize=False)(*inputs), pyg.LGConv(normalize=False)(*inputs))
+
+
+def test_sgconv_spreads_a_nan_only_along_edges(x):
+    x[3] = torch.nan
+    index = edges()
+    ours, theirs = pair("SGConv", K=1, add_self_loops=False, aggr="mean")
+    index = index[:, index[0] != index[1]]
+    torch.testing.assert_close(ours(x, index), theirs(x, index), equal_nan=True)
+
+
 def test_a_learnable_alpha(x):
     for name in ("APPNP", "SSGConv", "GCN2Conv"):
         ours, theirs = pair(name)

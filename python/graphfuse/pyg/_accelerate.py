@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 from torch_geometric import nn as pyg
 
-from ._base import FusedLayer, needs_messages
+from ._base import FusedLayer, needs_messages, sums
 from ._layers import APPNP, GCN2Conv, GCNConv, LGConv, SGConv, SSGConv
 
 _log = logging.getLogger("graphfuse")
@@ -51,7 +51,7 @@ def _why_left(layer: pyg.MessagePassing) -> str | None:
     if type(layer) not in _FUSED:
         is_subclass = isinstance(layer, tuple(_FUSED))
         return "a subclass may compute something else" if is_subclass else "it has no fused form"
-    if type(layer.aggr_module) is not pyg.SumAggregation:
+    if not sums(layer):
         return f"aggr={layer.aggr!r} needs per-edge messages"
     if "forward" in vars(layer):
         return "its forward was replaced"

@@ -1,9 +1,10 @@
 """What the layers share: choosing between the fused path and PyG's, and PyG's rules for graphs."""
 
+from types import MethodType
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing, SumAggregation
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
@@ -12,6 +13,7 @@ from torch_geometric.utils import is_sparse
 
 from .. import _calls, _checks
 from .._algorithms.recurrence import Schedule
+from .._graph import snapshots
 from .._graph.graph import Graph
 from .._graph.normalization import Rule
 from .._graph.view import GraphView, laid_out
@@ -25,17 +27,40 @@ _HOOKS = tuple(
 )
 
 
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook or a replaced `forward` would miss the call if `module` were bypassed."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def sums(layer: MessagePassing) -> bool:
+    """PyG reduces an edge_index with `aggr_module`, but a matrix by the name in `aggr`."""
+    names = ("add", "sum", "SumAggregation()")
+    return type(layer.aggr_module) is SumAggregation and layer.aggr in names
+
+
 def needs_messages(layer: MessagePassing) -> str | None:
     """What about a layer calls for per-edge messages, whatever its input."""
     if layer.explain:
         return "an explainer is attached"
-    if type(layer.aggr_module) is not SumAggregation:
+    if not sums(layer):
         return f"aggr is {layer.aggr!r}"
-    if any(len(getattr(layer, hooks)) for hooks in _HOOKS):
+    if any(len(getattr(layer, hooks)) for hooks in _HOOKS) or is_watched(layer.aggr_module):
         return "it has message-passing hooks"
     if getattr(layer, "_has_own_stage", False) or any(name in layer.__dict__ for name in _STAGES):
         return "a stage of its message passing is overridden"
+    if "propagate" in layer.__dict__ and not _is_pygs(layer.propagate):  # explainers leave PyG's
+        return "its propagate is overridden"
     return None
+
+
+def _is_pygs(method: Any) -> bool:
+    return isinstance(method, MethodType) and method.__module__.startswith("torch_geometric.")
 
 
 class FusedLayer(MessagePassing):
@@ -82,9 +107,14 @@ class FusedLayer(MessagePassing):
             )
         return reason is None
 
-    def _unusual(self, x: Tensor, adjacency: Any) -> str | None:
-        if not x.is_floating_point() or x.dim() < 2 or self.node_dim not in (-2, x.dim() - 2):
-            return "x is not a floating-point [..., N, D] with the nodes along node_dim"
+    def _unusual(self, x: Any, adjacency: Any) -> str | None:
+        if not (isinstance(x, Tensor) and x.is_floating_point() and x.dim() >= 2 and x.shape[-1]):
+            return "x is not a floating-point tensor [..., N, D] with D >= 1"
+        if self.node_dim not in (-2, x.dim() - 2):
+            return f"node_dim is {self.node_dim}"
+        is_transformed = not torch.compiler.is_compiling() and snapshots.must_wait()
+        if is_transformed and not isinstance(adjacency, Graph):
+            return "a torch.func transform or forward-mode AD is active"
         if isinstance(getattr(self, "alpha", None), Tensor):
             return "alpha is a tensor"
         if self.flow != "source_to_target" and (
@@ -128,6 +158,8 @@ class FusedLayer(MessagePassing):
         self, x: Tensor, adjacency: Any, edge_weight: Tensor | None
     ) -> torch.dtype | None:
         """The dtype of the factors by which PyG multiplies messages, if it does."""
+        if getattr(self, "K", 1) == 0:
+            return None
         if edge_weight is not None:
             return edge_weight.dtype
         return x.dtype if self._options()[0] and not is_sparse(adjacency) else None

@@ -12,7 +12,7 @@ from torch_geometric.utils.sparse import set_sparse_value
 
 from .._algorithms.recurrence import Schedule
 from . import _results
-from ._base import FusedLayer, run
+from ._base import FusedLayer, is_watched, run
 
 _ONE_HOP = Schedule([0.0, 1.0])
 
@@ -54,7 +54,8 @@ class GCNConv(FusedLayer, pyg.GCNConv):
 
         graph = self._view(x, edge_index, edge_weight)
         dtype = self._weight_dtype(x, edge_index, edge_weight)
-        if x.shape[-1] < self.out_channels and _commutes(self.lin, x, dtype):
+        widens = x.shape[-1] < self.out_channels
+        if widens and _commutes(self.lin, x, dtype) and self.lin.bias is None:
             return functional.linear(run(x, graph, _ONE_HOP, dtype), self.lin.weight, self.bias)
         return _add_bias(run(self.lin(x), graph, _ONE_HOP, dtype), self.bias)
 
@@ -103,16 +104,15 @@ class _PolynomialThenLinear(FusedLayer):
     def _coefficients(self) -> list[float]:
         raise NotImplementedError
 
+    def _by_messages(self, x: Tensor, adjacency: Any, weight: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
-        coefficients = self._coefficients()
         if not self._fuses(x, edge_index, edge_weight):
             adjacency, weight = self._normalized(x, edge_index, edge_weight)
-            h = x * coefficients[0]
-            for coefficient in coefficients[1:]:
-                x = self.propagate(adjacency, x=x, edge_weight=weight)
-                h = h + coefficient * x
-            return self.lin(h)
+            return self.lin(self._by_messages(x, adjacency, weight))
 
+        coefficients = self._coefficients()
         schedule = Schedule.polynomial(coefficients)
         graph = self._view(x, edge_index, edge_weight)
         dtype = self._weight_dtype(x, edge_index, edge_weight)
@@ -135,6 +135,11 @@ class SGConv(_PolynomialThenLinear, pyg.SGConv):
     def _coefficients(self) -> list[float]:
         return [0.0] * self.K + [1.0]
 
+    def _by_messages(self, x: Tensor, adjacency: Any, weight: Tensor | None) -> Tensor:
+        for _ in range(self.K):
+            x = self.propagate(adjacency, x=x, edge_weight=weight)
+        return x
+
 
 class SSGConv(_PolynomialThenLinear, pyg.SSGConv):
     """PyG's `SSGConv`. `cached=True` reuses the sum only while x and the graph are unchanged."""
@@ -144,16 +149,22 @@ class SSGConv(_PolynomialThenLinear, pyg.SSGConv):
     def _coefficients(self) -> list[float]:
         return [self.alpha] + [(1 - self.alpha) / self.K for _ in range(self.K)]
 
+    def _by_messages(self, x: Tensor, adjacency: Any, weight: Tensor | None) -> Tensor:
+        h = x * self.alpha
+        for coefficient in self._coefficients()[1:]:
+            x = self.propagate(adjacency, x=x, edge_weight=weight)
+            h = h + coefficient * x
+        return h
+
 
 def _commutes(lin: Any, x: Tensor, weight_dtype: torch.dtype | None) -> bool:
     """Whether `lin` may change places with the propagation, with nothing but rounding to show."""
     return (
         type(lin) is pyg.Linear
-        and not (lin._forward_pre_hooks or lin._forward_hooks)  # lazy widths are set by one
-        and not (lin._backward_pre_hooks or lin._backward_hooks)
+        and not is_watched(lin)  # lazy widths are set by a hook
         and x.layout == torch.strided
         and weight_dtype in (None, x.dtype)
-        and not torch.is_autocast_enabled(x.device.type)
+        and (x.is_meta or not torch.is_autocast_enabled(x.device.type))
     )
 
 
