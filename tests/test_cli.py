@@ -10,6 +10,7 @@ import torch
 from graphfuse._cli import graph_file, main
 
 MATRIX_MARKET = b"%%MatrixMarket matrix coordinate real general\n% note\n4 4 2\n1 2 0.5\n3 1 2.25\n"
+SYMMETRIC = b"%%MatrixMarket matrix coordinate integer symmetric\n3 3 2\n2 1 -4\n3 3 -1\n"
 
 
 def test_info(capsys, cpp):
@@ -39,7 +40,14 @@ def save_arrays(path):
     np.savez(path, edge_index=[[1, 0], [0, 2]], edge_weight=[0.5, 2.25], num_nodes=4)
 
 
+def save_narrow_arrays(path):
+    index = np.array([[1, 0], [0, 2]], dtype=np.uint16)
+    np.savez(path, edge_index=index, edge_weight=[0.5, 2.25], num_nodes=[4])
+
+
 SAME_GRAPH = {
+    "narrow.npz": save_narrow_arrays,
+    "unsigned.mtx": MATRIX_MARKET.replace(b"real general", b"unsigned-integer general as saved"),
     "matrix.npz": save_matrix,
     "arrays.npz": save_arrays,
     "plain.mtx": MATRIX_MARKET,
@@ -47,6 +55,10 @@ SAME_GRAPH = {
     "windows.MTX": b"\xef\xbb\xbf" + MATRIX_MARKET.replace(b"\n", b"\r\n"),
     "utf16.mtx": MATRIX_MARKET.decode().encode("utf-16"),
     "padded.mtx": b"\n" + MATRIX_MARKET + b"\n\n",
+    "shouted.mtx": MATRIX_MARKET.upper(),
+    "pasted.mtx": MATRIX_MARKET.replace(b" ", "\N{NO-BREAK SPACE}".encode()),
+    "one-percent.mtx": MATRIX_MARKET[1:],
+    "mislabelled.mtx": MATRIX_MARKET.replace(b"real", b"integer"),
 }
 
 
@@ -59,6 +71,14 @@ def test_graph_files(tmp_path, name):
     assert torch.equal(weight, torch.tensor([0.5, 2.25]))
 
 
+def test_a_symmetric_matrix_with_negative_values(tmp_path, capsys):
+    (tmp_path / "g.mtx").write_bytes(SYMMETRIC)
+    index, weight, _ = graph_file.read(tmp_path / "g.mtx")
+    edges = sorted(zip(*index.tolist(), weight.tolist(), strict=True))
+    assert edges == [(0, 1, 4), (1, 0, 4), (2, 2, 1)]
+    assert "using absolute values" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -68,6 +88,17 @@ def test_graph_files(tmp_path, name):
         ("cut.npz", b"PK\x03\x04", "cannot read"),
         ("cut.mtx", MATRIX_MARKET[:-9], "Truncated"),
         ("commas.mtx", MATRIX_MARKET.replace(b"0.5", b"0,5"), "line 4"),
+        ("two-points.mtx", MATRIX_MARKET.replace(b"0.5", b"1.000.5"), "line 4"),
+        ("spaced.mtx", b"\n\n" + MATRIX_MARKET.replace(b"2.25", b"2 000.25"), "line 7"),
+        ("fortran.mtx", MATRIX_MARKET.replace(b"2.25", b"2.25-03"), "line 5"),
+        ("no-column.mtx", MATRIX_MARKET.replace(b"1 2 0.5", b"1 2.5"), "line 4"),
+        ("from-zero.mtx", MATRIX_MARKET.replace(b"1 2 0.5", b"0 2 0.5"), "counted from 1"),
+        ("valued.mtx", MATRIX_MARKET.replace(b"real", b"pattern"), "says 'pattern'"),
+        ("complex.mtx", MATRIX_MARKET.replace(b"real", b"complex"), "real, integer or pattern"),
+        ("bare.mtx", b"4 4 1\n1 2\n", "must start like"),
+        ("sizes.mtx", MATRIX_MARKET.replace(b"4 4 2", b"4,4,2"), "line 3"),
+        ("overflow.mtx", MATRIX_MARKET.replace(b"0.5", b"1e300"), "float32"),
+        ("both.mtx", SYMMETRIC.replace(b"3 3 -1", b"1 2 4"), "keep one triangle"),
         ("wide.mtx", MATRIX_MARKET.replace(b"4 4 2", b"4 5 2"), "square"),
     ],
 )

@@ -1,15 +1,31 @@
 """Reading a user's graph from a SciPy or NumPy .npz, or a Matrix Market file."""
 
 import gzip
+import importlib.util
 import io
 import re
+import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from .._graph import formats
+
+_BANNER = re.compile(
+    rb"\s*%%?MatrixMarket[ \t]+matrix[ \t]+(coordinate|array)"
+    rb"[ \t]+(real|double|integer|unsigned-integer|pattern)"
+    rb"[ \t]+(general|symmetric|skew-symmetric|hermitian)\b.*",
+    re.IGNORECASE,
+)
+_IDS = rb"0*[1-9]\d*[ \t]+0*[1-9]\d*"
+_NUMBER = rb"-?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+_SIZES = (rb"\d+(?:[ \t]+\d+){1,2}", "the numbers of rows, columns and entries")
+_ENTRIES = {
+    b"pattern": (_IDS, "just two ids counted from 1, as the first line says 'pattern'"),
+    b"real": (_IDS + rb"[ \t]+" + _NUMBER, "two ids counted from 1 and a value such as 2.5e-3"),
+    b"array": (_NUMBER, "one value such as 2.5e-3"),
+}
 
 
 def read(path: Path) -> formats.EdgeList:
@@ -17,55 +33,107 @@ def read(path: Path) -> formats.EdgeList:
     name = path.name.lower()
     if not name.endswith((".npz", ".mtx", ".mtx.gz")):
         raise ValueError(f"{path}: expected a .npz, .mtx or .mtx.gz file")
-    try:
-        import scipy.io
-        import scipy.sparse
-    except ImportError as error:
-        raise ImportError("reading a graph file needs SciPy: pip install scipy") from error
+    if importlib.util.find_spec("scipy") is None:
+        raise ImportError("reading a graph file needs SciPy: pip install scipy")
     data = path.read_bytes()
     try:
         if name.endswith(".npz"):
-            edges = _from_npz(data, scipy.sparse.load_npz)
+            edges = _from_npz(data)
         else:
-            text = _tidy(gzip.decompress(data) if name.endswith(".gz") else data)
-            edges = formats.read(scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(text))))
+            text = gzip.decompress(data) if name.endswith(".gz") else data
+            edges = _from_matrix_market(_tidy(text))
         num_nodes = formats.checked_num_nodes(edges.index, edges.num_nodes)
-    except MemoryError:
-        raise
+    except MemoryError as error:
+        raise MemoryError(f"{path}: the graph that it declares is too large: {error}") from error
     except Exception as error:  # zipfile, zlib, NumPy and SciPy each have their own kinds
         raise ValueError(f"{path}: cannot read a graph: {error}") from error
     if num_nodes == 0:
         raise ValueError(f"{path}: the graph has no nodes")
-    weight = edges.weight
-    weight = None if weight is None or (weight == 1).all() else weight.float()
+    weight = None if edges.weight is None else _as_weights(edges.weight.float(), path)
     return formats.EdgeList(edges.index, weight, num_nodes)
 
 
-def _from_npz(data: bytes, load_matrix: Any) -> formats.EdgeList:
+def _as_weights(values: torch.Tensor, path: Path) -> torch.Tensor | None:
+    if not values.isfinite().all():
+        raise ValueError(f"{path}: some values are NaN, infinite or too large for float32")
+    if (values < 0).any():  # as in most matrices that were not made as graphs
+        print(f"{path}: using absolute values, since degrees cannot be negative", file=sys.stderr)
+        values = values.abs()
+    return None if (values == 1).all() else values
+
+
+def _from_npz(data: bytes) -> formats.EdgeList:
+    import scipy.sparse
+
     if not data.startswith(b"PK"):
         raise ValueError("it is not a zip archive, as a .npz file is")
     with np.load(io.BytesIO(data)) as arrays:
         if "format" in arrays:
-            return formats.read(load_matrix(io.BytesIO(data)))
+            return formats.read(scipy.sparse.load_npz(io.BytesIO(data)))
         if "edge_index" not in arrays:
             raise ValueError(
                 "expected a matrix from scipy.sparse.save_npz or an array named edge_index, "
                 f"found {sorted(arrays)}"
             )
         weight = torch.from_numpy(arrays["edge_weight"]) if "edge_weight" in arrays else None
-        edges = formats.read(torch.from_numpy(arrays["edge_index"]), weight)
-        return edges._replace(num_nodes=int(arrays["num_nodes"]) if "num_nodes" in arrays else None)
+        index = arrays["edge_index"]
+        if index.dtype.kind not in "iu" or index.ndim != 2 or len(index) != 2:
+            raise ValueError(
+                f"edge_index must be integers of shape [2, E], got {index.dtype} of shape "
+                f"{list(index.shape)}"
+            )
+        num_nodes = int(arrays["num_nodes"].item()) if "num_nodes" in arrays else None
+    edges = formats.read(torch.from_numpy(index.astype(np.int64, copy=False)), weight)
+    return edges._replace(num_nodes=num_nodes)
+
+
+def _from_matrix_market(text: bytes) -> formats.EdgeList:
+    import scipy.io
+    import scipy.sparse
+
+    banner = _BANNER.match(text)
+    if banner is None:
+        raise ValueError(
+            "it must start like '%%MatrixMarket matrix coordinate real general', with real, "
+            f"integer or pattern entries, but starts with {_quoted(text.lstrip(), 0)}"
+        )
+    layout, field, symmetry = banner.group(1, 2, 3)
+    layout, symmetry = layout.lower(), symmetry.lower()
+    field = b"pattern" if field.lower() == b"pattern" else b"real"  # as an integer, 0.5 would be 0
+    blank_lines = b"\n" * banner[0].count(b"\n")  # keeps the line numbers
+    body = blank_lines + text[banner.end() :]
+    _check_entries(body, b"array" if layout == b"array" else field)
+    file = io.BytesIO(b" ".join([b"%%MatrixMarket matrix", layout, field, symmetry]) + body)
+    matrix = scipy.sparse.coo_array(scipy.io.mmread(file))
+    edges = formats.read(matrix)
+    if symmetry != b"general" and matrix.tocsr().nnz < matrix.nnz:
+        raise ValueError(
+            f"it is declared {symmetry.decode()}, so each entry is mirrored, but it lists some "
+            "pair of nodes twice; keep one triangle, or declare it general"
+        )
+    return edges
+
+
+def _check_entries(body: bytes, kind: bytes) -> None:
+    """SciPy reads as much of a line as it understands, and silently drops the rest."""
+    sizes = re.search(rb"\n[ \t]*[^%\s].*", body)
+    if sizes is None:
+        raise ValueError("it ends before the line with the matrix's size")
+    checks = (_SIZES, sizes.start(), sizes.end()), (_ENTRIES[kind], sizes.end(), len(body))
+    for (form, wanted), start, stop in checks:
+        bad_line = re.compile(rb"\n(?![ \t]*(?:%s[ \t]*)?(?:\n|\Z))" % form)
+        if bad := bad_line.search(body, start, stop):
+            line = body.count(b"\n", 0, bad.end()) + 1
+            raise ValueError(f"line {line} should hold {wanted}, but is {_quoted(body, bad.end())}")
+
+
+def _quoted(text: bytes, start: int) -> str:
+    return repr(text[start : start + 70].partition(b"\n")[0].decode(errors="replace"))
 
 
 def _tidy(data: bytes) -> bytes:
-    """Undo what editors do to a text file, and refuse what SciPy would silently misread."""
+    """Undo what editors do to a text file."""
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         data = data.decode("utf-16").encode()
-    data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").replace(b"\r", b"\n").strip()
-    if stray := re.search(rb"(?m)^(?![ \t]*%).*[^-+.0-9eE \t\n].*", data):
-        line = data.count(b"\n", 0, stray.start()) + 1
-        raise ValueError(
-            f"line {line} is neither a % comment nor finite numbers with decimal points: "
-            f"{stray[0][:60].decode(errors='replace')!r}"
-        )
-    return data + b"\n"
+    data = data.removeprefix(b"\xef\xbb\xbf").replace("\N{NO-BREAK SPACE}".encode(), b" ")
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").rstrip() + b"\n"
