@@ -91,6 +91,14 @@ def test_truncated_planetoid_file_is_named(tmp_path, part):
         load_dataset("Cora", tmp_path)
 
 
+@pytest.mark.parametrize("first", [561, 3], ids=["twice", "training node"])
+def test_planetoid_test_nodes_must_be_new(tmp_path, first):
+    path = lookalikes.write_planetoid(tmp_path) / "ind.cora.test.index"
+    np.savetxt(path, [first, *range(561, 660)], fmt="%d")
+    with pytest.raises(ValueError, match=f"{path.name} must list distinct nodes"):
+        load_dataset("Cora", tmp_path)
+
+
 def test_truncated_physics_file_is_named(tmp_path):
     path = lookalikes.write_physics(tmp_path)
     path.write_bytes(path.read_bytes()[:-100])
@@ -126,14 +134,18 @@ def test_ogb_contents_from_raw_files_and_from_the_cache(tmp_path, monkeypatch, n
         ("raw/edge", lambda rows: [*rows[:-1], "3,30"], "from 0 to 29; found 30"),
         ("raw/edge", lambda rows: [*rows[:40], "-1,2", *rows[41:]], "row 41, column 1"),
         ("raw/edge", lambda rows: [*rows[:-1], "1.5,2"], "whole number"),
-        ("raw/edge", lambda rows: [*rows[:-1], "3"], "found nothing"),
-        ("raw/edge", lambda rows: [*rows[:-1], "1,2,3"], "fields"),
-        ("raw/edge", lambda rows: [*rows[:25], "1,2,3", *rows[26:]], "fields"),
-        ("raw/edge", lambda rows: ["source,target", *rows], "source"),
+        ("raw/edge", lambda rows: [*rows[:-1], "3"], "numbers, but has 1"),
+        ("raw/edge", lambda rows: [*rows[:-1], "1,2,3"], "numbers, but has 3"),
+        ("raw/edge", lambda rows: [*rows[:25], "1,2,3", *rows[26:]], "line 26 .* has 3"),
+        ("raw/edge", lambda rows: ["source,target", *rows], "line 1 .* has 'source'"),
+        ("raw/edge", lambda rows: ["# edges", *rows], "line 1 .* has '# edges'"),
+        ("raw/edge", lambda rows: ["", *rows[:60], "", "x,2"], "line 63 .* has 'x'"),
+        ("raw/edge", lambda rows: [row.replace(",", ";") for row in rows], "line 1 .* comma-sep"),
+        ("raw/edge", lambda rows: [row + "," for row in rows], "line 1 .* an empty field"),
         ("raw/edge", lambda rows: [], "No columns"),
         ("raw/edge-feat", lambda rows: rows[:-1], "rows, but num-edge-list"),
         ("raw/edge-feat", lambda rows: rows * 2, "rows, but num-edge-list"),
-        ("raw/edge-feat", lambda rows: [row + ",1" for row in rows], "expected 8 columns"),
+        ("raw/edge-feat", lambda rows: [row + ",1" for row in rows], "hold 8 .* has 9"),
         ("raw/edge-feat", lambda rows: [*rows[1:], "1e99" + ",1" * 7], "finite"),
         ("raw/node-label", lambda rows: rows[1:], "29 rows, but num-node-list"),
         ("raw/node-label", lambda rows: ["2" + row[1:] for row in rows], "from 0 to 1"),

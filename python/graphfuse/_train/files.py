@@ -28,7 +28,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def reading(path: Path, form: str = "") -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     """Turn whatever a parser raises into an error that names the file."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing")
@@ -39,8 +39,7 @@ def reading(path: Path, form: str = "") -> Iterator[None]:
     except OSError as error:
         raise OSError(f"{path} cannot be read: {error}") from error
     except Exception as error:  # unpickling a damaged file can raise anything
-        cause = str(error).strip() + (f" (it should hold {form})" if form else "")
-        raise ValueError(f"{path} is truncated or malformed: {cause}") from error
+        raise ValueError(f"{path} is truncated or malformed: {error}") from error
 
 
 def download(url: str, path: Path) -> None:

@@ -1,5 +1,7 @@
 """Parsing and checking the gzipped CSV files of ogbn-arxiv and ogbn-proteins."""
 
+import gzip
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from .dataset import Dataset, Split
 from .files import reading
 
 _CHUNK_ROWS = 1 << 20  # proteins has 40M rows of edge features, which are never all in memory
+_LARGEST = float(np.finfo(np.float32).max)
 _SHARED = ("num-node-list", "num-edge-list", "edge", "node-label")
 
 
@@ -48,27 +51,39 @@ def parse(name: str, folder: Path) -> Dataset:
 def _chunks(path: Path, columns: int) -> Iterator[np.ndarray]:
     """Blocks of finite float64 rows, which hold every int32 exactly."""
     done = 0
-    with (
-        reading(path, "rows of comma-separated numbers, with no header"),
-        pd.read_csv(path, header=None, dtype=np.float64, chunksize=_CHUNK_ROWS) as blocks,
-    ):
-        for block in blocks:
-            values = block.to_numpy()
-            if values.shape[1] != columns:
-                raise ValueError(f"expected {columns} columns, found {values.shape[1]}")
-            _refuse(~(np.abs(values) <= np.finfo(np.float32).max), values, done, "a finite number")
-            done += len(values)
-            yield values
+    with reading(path):
+        try:
+            with pd.read_csv(path, header=None, dtype=np.float64, chunksize=_CHUNK_ROWS) as blocks:
+                for block in blocks:
+                    values = block.to_numpy()
+                    if values.shape[1] != columns or not (np.abs(values) <= _LARGEST).all():
+                        raise ValueError(f"it should hold {columns} finite numbers a line")
+                    done += len(values)
+                    yield values
+        except ValueError as error:
+            raise ValueError(_first_bad_line(path, columns, done) or error) from error
 
 
-def _refuse(bad: np.ndarray, values: np.ndarray, done: int, wanted: str, where: str = "") -> None:
-    if bad.any():
-        row, column = np.argwhere(bad)[0]
-        value = values[row, column]
-        found = "nothing or NaN" if np.isnan(value) else f"{value:.12g}"
-        raise ValueError(
-            f"{where}row {done + row + 1}, column {column + 1} should be {wanted}; found {found}"
-        )
+def _first_bad_line(path: Path, columns: int, good_lines: int) -> str | None:
+    """Pandas names no line for a bad value, and takes the first line's width for the right one."""
+    with gzip.open(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+        for number, line in itertools.islice(enumerate(file, 1), good_lines, None):
+            cells = line.split(",")
+            if line.strip() and (len(cells) != columns or not all(map(_is_number, cells))):
+                wanted = f"{columns} comma-separated finite numbers" if columns > 1 else "a number"
+                bad = next((cell.strip() for cell in cells if not _is_number(cell)), None)
+                found = f"{len(cells)} of them" if columns > 1 else "a comma"
+                if bad is not None:
+                    found = repr(bad[:60]) if bad else "an empty field"
+                return f"line {number} should hold {wanted}, but has {found}"
+    return None
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        return cell.isascii() and "_" not in cell and abs(float(cell.strip('" \n'))) <= _LARGEST
+    except ValueError:
+        return False
 
 
 def _ids(path: Path, columns: int, limit: int) -> np.ndarray:
@@ -76,7 +91,12 @@ def _ids(path: Path, columns: int, limit: int) -> np.ndarray:
     blocks, done = [], 0
     for values in _chunks(path, columns):
         bad = (values < 0) | (values >= limit) | (values != np.floor(values))
-        _refuse(bad, values, done, f"a whole number from 0 to {limit - 1}", f"{path}: ")
+        if bad.any():
+            row, column = np.argwhere(bad)[0]
+            raise ValueError(
+                f"{path}: row {done + row + 1}, column {column + 1} should be a whole number from "
+                f"0 to {limit - 1}; found {values[row, column]:.12g}"
+            )
         blocks.append(values.astype(np.int32))
         done += len(values)
     return np.concatenate(blocks)

@@ -50,6 +50,8 @@ def _load_planetoid(folder: Path, prefix: str) -> Dataset:
         raise ValueError(f"the files {folder}/ind.{prefix}.* do not agree: {error}") from error
     if rows["graph"] != len(data.y) or data.edge_index.max() >= len(data.y):
         raise ValueError(f"{paths['graph']} is not a graph of the {len(data.y)} labelled nodes")
+    if data.test_mask.sum() != rows["tx"] or data.test_mask[: rows["allx"]].any():
+        raise ValueError(f"{paths['test.index']} must list distinct nodes from {rows['allx']} up")
     masks = data.train_mask, data.val_mask, data.test_mask
     split = Split(*(mask.nonzero()[:, 0] for mask in masks))
     return Dataset(data.x.to_sparse_coo(), data.edge_index, data.y, split)
