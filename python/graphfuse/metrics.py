@@ -145,15 +145,22 @@ def _groups(key: Tensor, correct: Tensor, members: Sequence[Tensor]) -> list[Gro
 
 
 def _correct(logits: Tensor, y: Tensor) -> Tensor:
-    """Per node: 1 or 0, or with several tasks the share of them that is right."""
+    """Per node: 1 or 0, or with several tasks the share that is right. NaN if a logit is."""
     if y.shape == _matrix(logits, "logits").shape[:1]:
-        return (logits.argmax(1) == y).double()
-    if y.shape == logits.shape and y.shape[1] > 0 and bool(((y == 0) | (y == 1)).all()):
-        return ((logits > 0) == y.bool()).double().mean(1)
-    raise ValueError(
-        f"for logits of shape {tuple(logits.shape)}, y must be one class per node or one 0 or 1 "
-        f"per logit; got shape {tuple(y.shape)}"
-    )
+        if (y >= logits.shape[1]).any():
+            raise ValueError(
+                f"y has a class above {logits.shape[1] - 1}, the last column of logits; for one "
+                "logit per binary task, give y the shape of logits"
+            )
+        correct = (logits.argmax(1) == y).double()
+    elif y.shape == logits.shape and y.shape[1] > 0 and bool(((y == 0) | (y == 1)).all()):
+        correct = ((logits > 0) == y.bool()).double().mean(1)
+    else:
+        raise ValueError(
+            f"for logits of shape {tuple(logits.shape)}, y must be one class per node or one 0 or "
+            f"1 per logit; got shape {tuple(y.shape)}"
+        )
+    return correct.masked_fill_(logits.isnan().any(1), torch.nan)
 
 
 def _matrix(x: Tensor, name: str) -> Tensor:

@@ -89,6 +89,11 @@ def test_accuracy_with_several_tasks():
     assert metrics.accuracy(logits, torch.tensor([[1, 0], [0, 1]])) == 0.75
 
 
+@pytest.mark.parametrize("y", [torch.zeros(2), torch.zeros(2, 3)], ids=["classes", "tasks"])
+def test_accuracy_does_not_hide_nan(y):
+    assert torch.tensor(metrics.accuracy(torch.full((2, 3), torch.nan), y)).isnan()
+
+
 def test_roc_auc_counts_ties_as_half_and_skips_one_sided_tasks():
     torch.manual_seed(0)
     logits, y = torch.randint(5, (40, 4)).float(), torch.randint(2, (40, 4))
@@ -111,6 +116,7 @@ X, Y, EDGE = torch.eye(3), torch.arange(3), torch.tensor([[0], [1]])
         (lambda: metrics.smoothness_ratios(X[0], EDGE), r"must be \[N, D\]"),
         (lambda: metrics.intra_class_rate(Y, EDGE.T), r"must be \[2, E\]"),
         (lambda: metrics.accuracy(X, Y[:, None]), "one class per node"),
+        (lambda: metrics.accuracy(X[:, :1], Y % 2), "one logit per binary task"),
         (lambda: metrics.accuracy_by_degree(X, Y, EDGE, bounds=(2, 1)), "must increase"),
         (lambda: metrics.roc_auc(X, torch.ones(3, 3)), "positive and a negative"),
     ],

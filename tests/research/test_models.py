@@ -153,6 +153,12 @@ def test_dropout_drops_each_position_at_its_rate_and_keeps_the_mean(p):
         (lambda: models.APPNP(4, 4, 2, dropout=1.0), "dropout must be in"),
         (lambda: models.GCNPlus(4, 4, 2, every_step=True), "every_step needs"),
         (lambda: models.GCN(4, 4, 2)(torch.eye(3), torch.tensor([[0], [1]])), "x has 3 features"),
+        (lambda: models.GCNStar(4, 4, 2, repulsion=1.0), "repulsion must lie in"),
+        (lambda: models.GCNPlus(4, 4, 2, normalization="row"), "normalization must be"),
+        (
+            lambda: models.GraphSAGE(2, 4, 2)(torch.eye(2), gf.Graph(torch.tensor([[0], [1]]))),
+            "model.build_graph",
+        ),
         (lambda: models.SparseFeatures(torch.eye(3, requires_grad=True)), "constants"),
     ],
 )

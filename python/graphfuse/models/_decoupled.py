@@ -44,6 +44,7 @@ class GCNPlus(NodeClassifier):
             repulsion=repulsion,
             norm=gf.FusedResNorm(e=e, gamma=gamma) if every_step else None,
             every_step=every_step,
+            normalization=normalization,
         )
         self.norm = make_norm("none" if every_step else norm, out_channels, e, gamma)
 

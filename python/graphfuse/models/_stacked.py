@@ -66,6 +66,7 @@ class GCNStar(_Stack):
         **options: Any,
     ) -> None:
         super().__init__(in_channels, hidden_channels, out_channels, **options)
+        gf.FusedGCNPlus(1, alpha=alpha, repulsion=repulsion)  # refuses bad values before any data
         self.alpha = alpha
         self.repulsion = repulsion
 
@@ -86,6 +87,11 @@ class GraphSAGE(_Stack):
         return gf.Graph(edge_index, num_nodes=num_nodes, normalization="rw", self_loops=False)
 
     def _aggregate(self, h: Tensor, graph: gf.Graph, layer: int) -> Tensor:
+        if graph.normalization != "rw":
+            raise ValueError(
+                "GraphSAGE takes the mean of the neighbours, but the Graph has normalization="
+                f"{graph.normalization!r}; make it with model.build_graph(edge_index, num_nodes)"
+            )
         neighbours, root = h.chunk(2, dim=-1)
         return gf.propagate(neighbours, graph) + root
 
