@@ -89,7 +89,7 @@ GRAPHFUSE_API Status gf_build_layout(const EdgeList* edges, const LayoutOptions*
 
 GRAPHFUSE_API int64_t gf_layout_slots(const Layout* layout) { return layout->slots; }
 
-GRAPHFUSE_API int64_t gf_layout_bytes(const Layout* layout) { return layout->bytes(); }
+
 
 GRAPHFUSE_API Status gf_free_layout(Layout* layout) {
   return guarded([&] { delete layout; });

@@ -36,6 +36,16 @@ def test_a_named_back_end_runs_or_raises(cpp):
         pass
 
 
+def test_a_graph_is_built_where_the_chosen_back_end_cannot_run(monkeypatch, cpp):
+    why_not = _backends.why_not
+    monkeypatch.setattr(
+        _backends, "why_not", lambda name, device: name == "triton" or why_not(name, device)
+    )
+    with gf.use_backend("triton"):
+        graph = gf.Graph(torch.tensor([[0], [1]]), normalization="rw")
+    assert gf.propagate(torch.tensor([[2.0], [4]]), graph).tolist() == [[2], [3]]
+
+
 def test_a_fast_back_end_does_all_the_work_itself(backend, device, monkeypatch):
     """Backward too, although it runs outside the block that chose the back end."""
     others = [_formulas] + [_backends.load("torch")] * (backend != "torch")

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pytest
 import torch
@@ -123,6 +124,23 @@ def test_panels_shared_between_threads_or_not(set_threads):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_kernel_releases_the_gil():
+    from graphfuse._backends.cpp import native
+
+    x, out, asked, answered = torch.ones(4096, 256), torch.empty(2, 4096), threading.Event(), []
+    arguments = native.context(*x.shape, x.dtype), x.data_ptr(), 0.0, out.data_ptr()
+    other = threading.Thread(target=lambda: answered.append(asked.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that the other thread runs only if this one lets it
+    try:
+        other.start()
+        asked.set()
+        assert any(native.moments(*arguments) or answered for _ in range(5000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
 def test_a_failed_allocation_raises_and_the_process_lives():
     script = """
         import resource, torch, graphfuse as gf

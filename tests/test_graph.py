@@ -79,6 +79,48 @@ def test_gradients_reach_a_matrix_s_values(convert):
     check_against_reference(call, features(N, 3), WEIGHT)
 
 
+def test_a_learnable_matrix_keeps_the_order_of_its_entries():
+    weight, x = WEIGHT.clone().requires_grad_(), features(N, 3)
+    graph = gf.Graph(coo(weight))
+    expected = gf.reference.propagate(x.double(), gf.Graph(EDGES, weight, num_nodes=N))
+    assert_close(gf.propagate(x, graph.with_weights(WEIGHT)), expected)
+    found, wanted = (
+        torch.autograd.grad(y.sum(), weight)[0] for y in (gf.propagate(x, graph), expected)
+    )
+    assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("kind", ["Data", "EdgeIndex"])
+def test_a_size_that_pyg_guessed_leaves_room_for_isolated_nodes(kind):
+    given = pyg(".data").Data(edge_index=EDGES) if kind == "Data" else pyg("").EdgeIndex(EDGES)
+    if kind == "EdgeIndex":
+        given.get_sparse_size()
+    x = features(N + 3, 3)
+    assert gf.Graph(given, num_nodes=N + 3).num_nodes == N + 3
+    assert torch.equal(gf.propagate(x, given), gf.propagate(x, EDGES))
+
+
+def test_a_size_that_pyg_was_told_holds():
+    told = pyg(".data").Data(torch.ones(N + 3, 1), EDGES)
+    wide = pyg("").EdgeIndex(EDGES, sparse_size=(None, N + 3))
+    for given in (told, wide):
+        assert gf.Graph(given).num_nodes == N + 3
+        with pytest.raises(ValueError, match="num_nodes"):
+            gf.propagate(features(N, 3), given)
+
+
+@pytest.mark.parametrize("api", [gf, gf.reference], ids=["fused", "reference"])
+def test_options_of_the_wrong_form_are_refused(api):
+    x = features(N, 3)
+    with pytest.raises(TypeError, match="alpha must be one number"):
+        api.gcn_plus(x, EDGES, K=1, alpha=torch.ones(2))
+    for coefficients in (torch.tensor(1.0), {0: 0.5, 2: 0.5}):
+        with pytest.raises(TypeError, match="coefficients must be a sequence"):
+            api.propagate(x, EDGES, coefficients)
+    with pytest.raises(ValueError, match="repulsion"):
+        api.gcn_plus(x, EDGES, K=1, beta=0.1, batch=torch.arange(N) % 2)
+
+
 def test_a_graph_is_a_snapshot(device):
     edges, weight = EDGES.to(device, copy=True), WEIGHT.to(device, copy=True)
     graph = gf.Graph(edges.int(), weight, num_nodes=N)

@@ -70,6 +70,18 @@ def test_no_edges_and_few_nodes(device, call, shape):
     check_against_reference(lambda api, x: call(api, x, edges), features(*shape, device=device))
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_no_nodes_with_every_option(device, create_graph):
+    x = torch.zeros(0, 4, device=device, requires_grad=True)
+    weight = torch.zeros(0, device=device, requires_grad=True)
+    edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
+    layer = gf.FusedGCNPlus(2, repulsion=0.5, norm=gf.FusedResNorm(), every_step=True, dropout=0.5)
+    for batch in (None, edges[0]):
+        loss = layer(x, edges, weight, batch).sum()
+        d_x, d_weight = torch.autograd.grad(loss, (x, weight), create_graph=create_graph)
+        assert (d_x.shape, d_weight.shape) == (x.shape, weight.shape)
+
+
 @pytest.mark.parametrize("width", [1, 3, 7, 40, 47, 112, 1433, 8415])
 def test_widths(device, graph, width):
     x = features(N, width, device=device)
@@ -98,6 +110,34 @@ def test_degenerate_rows(device, kind, options):
     else:
         x = (x[:, :1] if kind == "all constant" else x[1:2]).expand_as(x).contiguous()
     check_against_reference(lambda api, x: api.resnorm(x, **options), x)
+
+
+def test_the_mean_of_a_constant_row_has_a_gradient_without_eps(device):
+    x = torch.zeros(2, 4, device=device)
+    check_against_reference(lambda api, x: api.node_stats(x, eps=0)[0], x)
+
+
+@pytest.mark.parametrize("every_step", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_rows_that_smoothing_flattens(device, dtype, every_step):
+    graph = gf.Graph(torch.randint(N, (2, 40 * N), device=device), num_nodes=N)
+    x = 10 + torch.randn(N, 64, device=device)
+    x[0] *= 2
+    check_against_reference(
+        lambda api, x: api.gcn_plus_resnorm(x, graph, K=3, alpha=50, every_step=every_step),
+        x.to(dtype),
+    )
+
+
+@pytest.mark.parametrize("every_step", [False, True])
+def test_a_float16_hub_that_only_resnorm_brings_back_in_range(cpp, every_step):
+    leaves = torch.arange(1, 100_001)
+    star = torch.stack([leaves, torch.zeros_like(leaves)])
+    graph = gf.Graph(torch.cat([star, star.flip(0)], 1))
+    x = (1000 * torch.rand(100_001, 32)).half()
+    options = {"K": 1, "e": 0.5, "every_step": every_step}
+    expected = gf.reference.gcn_plus_resnorm(x.double(), graph, **options)
+    assert_close(gf.gcn_plus_resnorm(x, graph, **options), expected)
 
 
 def test_a_large_mean_costs_no_digits_of_the_nstd(device, graph):

@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -140,6 +141,18 @@ def test_an_unchanged_matrix_is_not_expanded_again(x, form, monkeypatch):
         gf.propagate(x[1:], matrix)
     monkeypatch.delattr("graphfuse._graph.formats.read")
     assert torch.equal(gf.propagate(x, matrix), expected)
+
+
+def test_weights_that_are_frozen_and_learnt_in_turn(x):
+    edges, layer = random_edges(N, E), gf.FusedGCNPlus(2)
+    weight = torch.nn.Parameter(1 + torch.rand(E, dtype=x.dtype))
+    optimizer = torch.optim.Adam([weight], lr=0.2, fused=True)  # moves no version counter
+    for _ in range(2):
+        weight.requires_grad_(False)
+        expected = gf.reference.gcn_plus(x, gf.Graph(edges, weight, num_nodes=N), K=2)
+        assert_close(layer(x, edges, weight), expected)
+        layer(x, edges, weight.requires_grad_()).square().sum().backward()
+        optimizer.step()
 
 
 def test_an_edit_between_forward_and_backward_does_not_reach_the_gradient(x):
@@ -303,6 +316,25 @@ def test_weight_gradient_holds_nothing_per_edge_and_feature(every_step, cpp):
 
 
 # Backward, more than once
+
+
+def test_a_kept_loss_keeps_no_graph_once_backward_has_run(x):
+    graph = gf.Graph(random_edges(N, E), num_nodes=N)
+    structure = weakref.ref(graph._adjacency.structure)
+    loss = smooth(gf, x.requires_grad_(), graph).sum()
+    del graph
+    loss.backward(retain_graph=True)
+    assert structure() is not None
+    loss.backward()
+    assert structure() is None
+
+
+def test_offloading_saved_tensors_does_not_lay_the_graph_out_again(x, layouts):
+    graph = gf.Graph(random_edges(N, E), 1 + torch.rand(E), num_nodes=N)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+        offloaded = with_gradient(x, graph)
+    assert torch.equal(offloaded, with_gradient(x, graph))
+    assert len(layouts) == 1
 
 
 def test_retain_graph(device):

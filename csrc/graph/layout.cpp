@@ -35,16 +35,4 @@ std::unique_ptr<Layout> build_layout(const EdgeList& edges, const LayoutOptions&
   return layout;
 }
 
-int64_t Layout::bytes() const {
-  if (by_row) {
-    return edge_ids.bytes() + by_row->order.bytes() + by_row->offsets.bytes() +
-           by_row->columns.bytes() + by_row->tasks.capacity() * sizeof(int32_t);
-  }
-  int64_t total = edge_ids.bytes() + by_block->columns.bytes();
-  for (const BlockLayout::Cell& cell : by_block->cells) {
-    total += sizeof(cell) + cell.segments.capacity() * sizeof(BlockLayout::Segment);
-  }
-  return total;
-}
-
 }  // namespace graphfuse

@@ -66,8 +66,6 @@ struct Layout {
   Buffer<int32_t> edge_ids;  // [slots] if asked for; -1 where a hub lists one of its pieces
   std::optional<RowLayout> by_row;
   std::optional<BlockLayout> by_block;
-
-  int64_t bytes() const;
 };
 
 struct LayoutOptions {

@@ -68,10 +68,11 @@ def iterate(
         isinstance(graph, GraphView) and graph.weight is not None and graph.weight.requires_grad
     )
     if z.element_size() == 2 and h is None:
-        # Outside one back-end call every step is rounded to the storage dtype, which adds up.
+        # Outside one back-end call every step is rounded to the storage dtype. That adds up, and
+        # ResNorm magnifies it.
         repels_per_graph = batch is not None and bool(schedule.beta or schedule.repulsion)
         is_stepwise = learns_weight or repels_per_graph or schedule.dropout > 0
-        if _is_narrow(z) if every_step else is_stepwise and len(schedule.coefficients) > 2:
+        if every_step or (is_stepwise and len(schedule.coefficients) > 2):
             out, _ = iterate(z.float(), graph, schedule, batch, batch_size, every_step=every_step)
             return out.to(z.dtype), None
     if isinstance(graph, Sharded):
@@ -122,7 +123,7 @@ def iterate_resnorm(
     fixed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`resnorm` after the last step of `iterate`."""
-    if h.element_size() == 2 and _is_narrow(h):
+    if h.element_size() == 2:  # smoothing flattens rows, so ResNorm would magnify their rounding
         out, summary = iterate_resnorm(
             h.float(), graph, schedule, options, batch, batch_size, fixed=fixed
         )
@@ -131,8 +132,3 @@ def iterate_resnorm(
     if isinstance(graph, Sharded) and fixed is None and 0 not in z.shape[:-2]:
         return graph._resnorm(z, options)
     return resnorm(z, options, batch, batch_size, moments=moments, fixed=fixed)
-
-
-def _is_narrow(x: Tensor) -> bool:
-    """Some narrow rows come out nearly constant, and ResNorm would magnify 16-bit rounding."""
-    return x.shape[-1] < 32

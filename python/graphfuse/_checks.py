@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +50,16 @@ def step_features(z: Tensor, h: Tensor) -> None:
     same_device("h", h, "z", z)
 
 
+def op_matrices(z: Tensor, h: Tensor | None) -> None:
+    """Traced and exported programs call an op directly, on whatever they are given."""
+    if h is None:
+        features("x", z)
+    else:
+        step_features(z, h)
+    if z.dim() != 2:
+        raise ValueError(f"this program was traced on [N, D] features, got {list(z.shape)}")
+
+
 def same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if tensor.device != other.device:
         raise ValueError(
@@ -62,6 +73,8 @@ def number(name: str, value: Any) -> float:
         raise TypeError(f"{name} gets no gradient, but got a tensor that needs one; pass a float")
     if isinstance(value, str) or not hasattr(type(value), "__float__"):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) != 1:
+        raise TypeError(f"{name} must be one number, got shape {list(value.shape)}")
     return float(value)
 
 
@@ -126,7 +139,7 @@ def beta_bound(beta: float, num_nodes: int) -> None:
 
 
 def coefficients(values: Sequence[float]) -> list[float]:
-    if not hasattr(values, "__len__"):
+    if not (isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0):
         raise TypeError(f"coefficients must be a sequence of numbers, got {type(values).__name__}")
     checked = [number("coefficients", value) for value in values]
     if not checked or not all(-math.inf < value < math.inf for value in checked):
@@ -161,11 +174,12 @@ def batch_count(x: Tensor, batch: Tensor | None, batch_size: int | None) -> int:
 
 
 def groups(x: Tensor, batch: Tensor | None, batch_size: int) -> Groups:
-    """Check the ids in `batch`, and give the rows of x [..., N, D] a group per leading index."""
+    """Check `batch` and its ids, and give the rows of x [..., N, D] a group per leading index."""
     ids = None
     if batch_size >= 2**31:
         raise ValueError(f"batch must name fewer than 2^31 graphs, got {batch_size}; renumber it")
     if batch is not None:
+        batch_count(x, batch, batch_size)
         ids = batch.clamp(0, max(batch_size - 1, 0)).long()  # safe even before a device assertion
         require(
             (ids == batch) & (batch_size > 0),

@@ -123,8 +123,9 @@ def _iterate(
 ) -> Tensor:
     edges = view.as_given(z, graph)
     schedule.check_normalization(edges.rule.normalization)
-    if batch is None:
-        _checks.beta_bound(schedule.beta, z.shape[-2])
+    batch_size = _batch_size(z, batch, batch_size)
     if not torch.compiler.is_compiling():
         formats.checked_num_nodes(edges.edges, z.shape[-2])
-    return _formulas.iterate(z, h, edges, schedule, batch, _batch_size(z, batch, batch_size), norm)
+        largest = z.shape[-2] if batch is None else int(batch.bincount(minlength=1).max())
+        _checks.beta_bound(schedule.beta, largest)
+    return _formulas.iterate(z, h, edges, schedule, batch, batch_size, norm)

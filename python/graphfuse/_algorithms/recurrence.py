@@ -104,7 +104,7 @@ class Recurrence:
         if self.matrix.adjacency.weight is not None:
             _checks.require(
                 self.matrix.inverse_degree * strength <= 1,
-                "repulsion = beta * N must be below the smallest positive degree, or the "
+                "repulsion = beta * N must not exceed the smallest positive degree, or the "
                 "iteration diverges; lower it, or scale edge_weight up",
             )
         return beta or repulsion / size, strength, size

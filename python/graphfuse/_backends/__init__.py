@@ -55,8 +55,18 @@ def name_for(device: torch.device) -> str:
     return _resolved(_choice.name, device)  # read here, so that torch.compile guards on it
 
 
+def builder_for(device: torch.device) -> Backend:
+    """The back end that builds a graph. A graph bound for a GPU may well start on the CPU."""
+    name = _choice.name or _default()
+    return load(_automatic(device) if name == "auto" or why_not(name, device) else name)
+
+
+def _default() -> str:
+    return _checked(os.getenv("GRAPHFUSE_BACKEND") or "auto", "GRAPHFUSE_BACKEND")
+
+
 def _resolved(choice: str | None, device: torch.device) -> str:
-    name = choice or _checked(os.getenv("GRAPHFUSE_BACKEND") or "auto", "GRAPHFUSE_BACKEND")
+    name = choice or _default()
     if name == "auto":
         return _automatic(device)
     if problem := why_not(name, device):

@@ -64,8 +64,9 @@ def lookup(
         forget = _entries.pop
         entry = _Entry(weakref.ref(owner, lambda _: forget(key, None)), structure, stamp)
 
-    if weight is None or weight.requires_grad:  # optimisers may skip the version counter
-        _entries[key] = entry
+    if weight is None or weight.requires_grad:
+        # Fused optimisers skip the version counter, so it cannot vouch once weights are learnt.
+        _entries[key] = entry if weight is None else entry._replace(weight_stamp=None)
         return snapshots.take_weight(entry.structure, weight)
     stamp = stamp_of(weight) if trust_versions else None
     weighted = entry.weighted
@@ -118,6 +119,8 @@ def _row_parts(matrix: Any) -> list[Tensor]:
 def adjacency_in_op(edges: Tensor, weight: Tensor | None, num_nodes: int) -> Adjacency:
     """The matrix for an op's arguments: snapshots, or raw tensors under compile and export."""
     structure = snapshots.find_structure(edges, num_nodes)
+    if structure is None or weight is not None:
+        formats.read(edges, weight)  # a traced or exported program has not checked their form
     if structure is None:  # compilers reuse buffers behind the version counter's back
         weight = None if weight is None else weight.detach()
         return lookup(edges.untyped_storage(), edges, weight, num_nodes, trust_versions=False)[0]

@@ -20,8 +20,11 @@ class EdgeList(NamedTuple):
     num_nodes: int | None = None  # where the format states it
 
 
-def read(adjacency: Any, edge_weight: Tensor | None = None) -> EdgeList:
-    edges = _dispatch(adjacency)
+def read(
+    adjacency: Any, edge_weight: Tensor | None = None, num_nodes: int | None = None
+) -> EdgeList:
+    """`num_nodes` is N as the caller knows it, for formats that give only a lower bound."""
+    edges = _dispatch(adjacency, num_nodes)
     if edge_weight is not None:
         if edges.weight is not None:
             raise ValueError(
@@ -75,17 +78,17 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _dispatch(adjacency: Any) -> EdgeList:
+def _dispatch(adjacency: Any, num_nodes: int | None) -> EdgeList:
     if isinstance(adjacency, Tensor):
         if adjacency.layout != torch.strided:
             return _from_torch_sparse(adjacency)
         if type(adjacency) is not Tensor and is_a(adjacency, "torch_geometric", "EdgeIndex"):
             return _from_edge_index(adjacency.as_tensor())._replace(  # type: ignore[attr-defined]
-                num_nodes=_stated_size(adjacency)
+                num_nodes=_edge_index_size(adjacency, num_nodes)
             )
         return _from_edge_index(adjacency)
     if is_a(adjacency, "torch_geometric.data", "Data"):
-        return _from_data(adjacency)
+        return _from_data(adjacency, num_nodes)
     if is_a(adjacency, "torch_sparse", "SparseTensor"):
         rows, columns, values = adjacency.coo()
         return EdgeList(torch.stack([columns, rows]), values, _side(adjacency.sparse_sizes()))
@@ -115,17 +118,23 @@ def _from_edge_index(index: Tensor) -> EdgeList:
     return EdgeList(index)
 
 
-def _stated_size(edge_index: Any) -> int | None:
-    # Not necessarily square: PyG fills in each side on demand, from the largest id that it sees.
-    sizes = edge_index.sparse_size()
-    return sizes[0] if sizes[0] == sizes[1] else None
+def _edge_index_size(edge_index: Any, num_nodes: int | None) -> int | None:
+    # Only lower bounds: PyG fills in each side on demand, from the largest id that it sees.
+    sides = [side for side in edge_index.sparse_size() if side is not None]
+    if num_nodes is None and len(sides) == 1:
+        num_nodes = checked_num_nodes(edge_index.as_tensor(), None)
+    return max(sides if num_nodes is None else [*sides, num_nodes], default=None)
 
 
-def _from_data(data: Any) -> EdgeList:
+def _from_data(data: Any, num_nodes: int | None) -> EdgeList:
     adjacency = data.edge_index if data.edge_index is not None else getattr(data, "adj_t", None)
     if adjacency is None:
         raise ValueError("the Data object has neither edge_index nor adj_t")
-    return read(adjacency, data.edge_weight)._replace(num_nodes=data.num_nodes)
+    edges = read(adjacency, data.edge_weight, num_nodes)
+    # Without one of these keys, `data.num_nodes` is a guess from the largest id.
+    keys = data.keys()
+    is_stated = any(key in ("x", "feat", "pos", "batch", "n_id") or "node" in key for key in keys)
+    return edges._replace(num_nodes=data.num_nodes) if is_stated else edges
 
 
 def _side(shape: Any) -> int:
@@ -143,14 +152,23 @@ def _from_torch_sparse(matrix: Tensor) -> EdgeList:
     elif matrix.layout == torch.sparse_csc:
         index = _expand(matrix.ccol_indices(), matrix.row_indices(), side)
     elif matrix.layout == torch.sparse_coo and matrix.sparse_dim() == 2:
-        if not matrix.requires_grad:
-            return EdgeList(matrix._indices().flip(0), matrix._values(), side)
-        checked_num_nodes(matrix._indices(), side)  # coalescing could hide a bad id
-        matrix = matrix.coalesce()  # only then are the values differentiable
-        index = matrix.indices().flip(0)
+        return EdgeList(matrix._indices().flip(0), _coo_values(matrix, side), side)
     else:
         raise TypeError(f"a torch matrix must be plain COO, CSR or CSC, got {matrix.layout}")
     return EdgeList(index, matrix.values(), side)
+
+
+def _coo_values(matrix: Tensor, side: int) -> Tensor:
+    """In the stored order, although only a coalesced matrix has differentiable values."""
+    if not matrix.requires_grad:
+        return matrix._values()
+    if matrix.is_coalesced():
+        return matrix.values()
+    rows, columns = index = matrix._indices()
+    checked_num_nodes(index, side)  # coalescing trusts the ids
+    _, entry, duplicates = (rows * side + columns).unique(return_inverse=True, return_counts=True)
+    merged = matrix.coalesce().values()
+    return matrix._values() + ((merged - merged.detach()) / duplicates)[entry]
 
 
 def _expand(offsets: Tensor, minor: Tensor, side: int) -> Tensor:

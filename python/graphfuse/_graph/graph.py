@@ -41,10 +41,11 @@ class Graph:
     ) -> None:
         self._rule = Rule(_checks.normalization(normalization), "missing" if self_loops else "none")
         self._adjacency: Adjacency | None = None  # keeps the layouts alive
-        index, weight, stated = formats.read(adjacency, edge_weight)
+        num_nodes = None if num_nodes is None else _checks.count("num_nodes", num_nodes)
+        index, weight, stated = formats.read(adjacency, edge_weight, num_nodes)
         if num_nodes is None:
             num_nodes = stated
-        elif _checks.count("num_nodes", num_nodes) != stated and stated is not None:
+        elif stated is not None and num_nodes != stated:
             raise ValueError(f"num_nodes is {num_nodes}, but the adjacency has {stated} nodes")
         if snapshots.must_wait() and num_nodes is None and not torch.compiler.is_compiling():
             num_nodes = formats.checked_num_nodes(index, None)
@@ -65,7 +66,7 @@ class Graph:
 
     def _set_weight(self, structure: Structure, weight: Tensor | None, *, wait: bool) -> None:
         self._adjacency, self._weight = snapshots.take_weight(structure, weight, wait=wait)
-        backend = _backends.load(_backends.name_for(self.device))
+        backend = _backends.builder_for(self.device)
         normalize(backend, self._adjacency, self._rule, torch.float32, wait=wait)
 
     @property
@@ -100,8 +101,8 @@ class Graph:
             graph._set_weight(self._adjacency.structure, edge_weight, wait=False)
         return graph
 
-    def to(self, device: torch.device | str | int) -> Graph:
-        """This graph on `device`: itself, if it is there already."""
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Graph:
+        """This graph on `device`: itself, if it is there already. Laying it out always blocks."""
         edges = self._edges.to(torch.device(device))
         if edges is self._edges:
             return self

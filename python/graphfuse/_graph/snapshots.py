@@ -32,7 +32,7 @@ def take_structure(index: Tensor, num_nodes: int | None) -> Structure:
         edges = _memory.empty(index, index.shape, torch.int32).copy_(index)
     structure = Structure(edges, num_nodes)
     loop_edges(structure)  # this and `prepare` wait for the device, which later calls must not
-    _backends.load(_backends.name_for(edges.device)).prepare(structure)
+    _backends.builder_for(edges.device).prepare(structure)
     _structures[edges.data_ptr(), num_nodes] = structure
     return structure
 

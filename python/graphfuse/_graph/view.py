@@ -38,7 +38,7 @@ def as_given(
             raise ValueError("edge_weight was given beside a Graph; use graph.with_weights(w)")
         view, num_nodes = GraphView(graph._edges, graph._weight, graph._rule), graph._num_nodes
     else:
-        index, weight, num_nodes = formats.read(graph, edge_weight)
+        index, weight, num_nodes = formats.read(graph, edge_weight, x.shape[-2])
         view = GraphView(index, weight, rule)
     if num_nodes is not None and num_nodes != x.shape[-2]:
         raise ValueError(

@@ -14,7 +14,7 @@ from .._graph import cache, snapshots
 from .._graph.normalization import Loops, Rule, normalize
 from .._graph.view import GraphView
 from .._memory import as_matrix
-from .._primitives import Norm, NormOptions, compute_dtype, total_dtype
+from .._primitives import Adjacency, Norm, NormOptions, compute_dtype, total_dtype
 from .library import Op, backend_on, differentiable_gradients
 from .norm import per_row
 
@@ -59,6 +59,7 @@ class Problem(NamedTuple):
 
     def recurrence(self, z: Tensor) -> Recurrence:
         backend, num_nodes = backend_on(self.backend, z), len(z)
+        _checks.same_device("the graph", self.edges, "the feature tensor", z)
         adjacency = cache.adjacency_in_op(self.edges, self.weight, num_nodes)
         matrix = normalize(backend, adjacency, self.rule(), compute_dtype(z.dtype))
         groups = _checks.groups(z, self.batch, self.batch_size)
@@ -89,6 +90,7 @@ def _iterate(
 ) -> tuple[Tensor, ...]:
     if z.numel() == 0:
         return _iterate_fake(z, h, eps, keep, *arguments)
+    _checks.op_matrices(z, h)
     problem = Problem(*arguments)
     recurrence, options = problem.recurrence(z), problem.norm()
     z, h = as_matrix(z), None if h is None else as_matrix(h)
@@ -174,14 +176,20 @@ iterate_backward = Op(
 def _save_problem(ctx: Any, problem: Problem, num_nodes: int, *tensors: Tensor | None) -> None:
     ctx.save_for_backward(*problem[:_TENSORS], *tensors)
     ctx.settings = problem[_TENSORS:]
-    if type(problem.edges) is Tensor:  # the user's graph may be gone by backward; its layout stays
-        ctx.structure = snapshots.find_structure(problem.edges, num_nodes)
-        ctx.adjacency = ctx.structure and snapshots.find_adjacency(ctx.structure, problem.weight)
+    is_real = type(problem.edges) is Tensor
+    if is_real and (structure := snapshots.find_structure(problem.edges, num_nodes)):
+        # The user's graph may be gone by backward; its layout stays.
+        ctx.held = snapshots.find_adjacency(structure, problem.weight) or Adjacency(structure)
 
 
 def _load_problem(ctx: Any) -> tuple[Problem, Sequence[Any]]:
     saved = ctx.saved_tensors
-    return Problem(*saved[:_TENSORS], *ctx.settings), saved[_TENSORS:]
+    weight, edges, *others = saved[:_TENSORS]
+    if ctx.held is not None:  # saved-tensor hooks may hand back copies, which have no layout
+        edges = ctx.held.structure.edges
+        if ctx.held.weight is not None and not torch.is_grad_enabled():
+            weight = ctx.held.weight
+    return Problem(weight, edges, *others, *ctx.settings), saved[_TENSORS:]
 
 
 def _save_iterate(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -210,10 +218,9 @@ def _differentiate_iterate(ctx: Any, grad: Tensor, *_: Any) -> Sequence[Tensor |
 
 def _formula(z: Tensor, h: Tensor | None, problem: Problem) -> Tensor:
     def dropout_scales(step: int) -> Tensor:
-        return torch.cat(recurrence.dropout_scales(step) or ())
+        with torch.no_grad():
+            return torch.cat(problem.recurrence(z).dropout_scales(step) or ())
 
-    with torch.no_grad():
-        recurrence = problem.recurrence(z)
     return _formulas.iterate(
         z,
         z if h is None else h,
@@ -222,7 +229,7 @@ def _formula(z: Tensor, h: Tensor | None, problem: Problem) -> Tensor:
         problem.batch,
         problem.batch_size,
         problem.norm(),
-        None if problem.seed is None else dropout_scales,
+        None if problem.seed is None or len(z) == 0 else dropout_scales,
     )
 
 

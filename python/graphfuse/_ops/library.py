@@ -12,6 +12,7 @@ from .._primitives import Backend
 
 _library = torch.library.Library("graphfuse", "DEF")
 _is_transformed = torch._C._are_functorch_transforms_active
+_is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def backend_on(name: str, x: Tensor) -> Backend:
@@ -47,17 +48,23 @@ class Op:
         self._function: Any = None
 
     def define_gradient(self, save: Callable[..., None], gradients: Callable[..., Any]) -> None:
-        """`gradients` need only return those of the leading inputs."""
+        """`gradients` need only return those of the leading inputs.
+
+        What `save` puts in `ctx.held` is released when saved tensors are.
+        """
         num_inputs = len(self._overload._schema.arguments)
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             output = self._without_autograd(*inputs)
             ctx.set_materialize_grads(False)
+            ctx.held = None
             save(ctx, inputs, output)
             return output
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
             leading = () if all(grad is None for grad in grads) else gradients(ctx, *grads)
+            if not _is_graph_retained():
+                ctx.held = None
             return (*leading, *[None] * (num_inputs - len(leading)))
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

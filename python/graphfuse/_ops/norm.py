@@ -24,6 +24,7 @@ def _like_first(first: Tensor, *_: Any) -> Tensor:
 
 
 def _moments(x: Tensor, eps: float, backend: str) -> Tensor:
+    _checks.features("x", x)
     return backend_on(backend, x).moments(as_matrix(x), eps) if x.numel() else per_row(x, 2)
 
 
@@ -76,6 +77,7 @@ def _resnorm(
     batch_size: int,
     *settings: Any,
 ) -> tuple[Tensor, ...]:
+    _checks.features("x", x)
     if x.numel() == 0:
         return _resnorm_fake(x, known, fixed, batch, batch_size)
     backend, options = backend_on(settings[-1], x), NormOptions(*settings[:-1])

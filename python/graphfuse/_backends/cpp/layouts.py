@@ -22,10 +22,6 @@ class Layout:
         # Not at exit, when a daemon thread may still be inside a kernel.
         weakref.finalize(self, native.free_layout, self.handle).atexit = False
 
-    @property
-    def nbytes(self) -> int:
-        return native.layout_bytes(self.handle)
-
 
 def edge_list(edges: Tensor, num_nodes: int, transposed: bool = False) -> Any:
     count, source = edges.shape[1], address(edges) or 0

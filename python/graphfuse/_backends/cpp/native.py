@@ -85,7 +85,6 @@ _P = c_void_p
 is_threaded = _query("is_threaded")
 cache_bytes = _query("cache_bytes", c_int64)
 layout_slots = _query("layout_slots", _P)
-layout_bytes = _query("layout_bytes", _P)
 build_layout = _kernel("build_layout", EdgeList, LayoutOptions, c_int64, POINTER(_P))
 free_layout = _kernel("free_layout", _P)
 degrees = _kernel("degrees", Context, EdgeList, _P, _P)
