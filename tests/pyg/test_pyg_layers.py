@@ -279,6 +279,15 @@ def test_cached_reuses_its_result(name, form, iterations):
     assert len(iterations) == 3
 
 
+def test_cached_notices_features_that_were_learnt_in_between():
+    ours, theirs = pair("SGConv", cached=True)
+    x, index = sample(), edges()
+    ours(x, index)
+    ours(x.requires_grad_(), index).sum().backward()
+    torch.optim.Adam([x], lr=0.1, fused=True).step()  # moves no version counter
+    assert_close(ours(x.requires_grad_(False), index), theirs(x, index))
+
+
 def test_cached_notices_an_edit_to_an_inference_tensor():
     ours, theirs = pair("SGConv", cached=True)
     with torch.inference_mode():

@@ -28,7 +28,10 @@ def reuse(
 ) -> Tensor:
     """`compute()`, or its last result if x, the graph and `settings` are provably unchanged."""
     inputs = [x, graph.edges] if graph.weight is None else [x, graph.edges, graph.weight]
-    if is_traced(x) or any(tensor.requires_grad for tensor in inputs):
+    if is_traced(x):
+        return compute()
+    if any(tensor.requires_grad for tensor in inputs):
+        forget(layer)  # fused optimisers skip the version counter
         return compute()
     stamps, settings = [stamp_of(tensor) for tensor in inputs], (settings, graph.rule, len(inputs))
     entry = _entries.get(layer)
