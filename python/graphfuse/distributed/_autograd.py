@@ -72,7 +72,7 @@ class ShardedRecurrence(Recurrence):
         largest = shard.largest_inverse_degree.to(wide)
         if largest * (schedule.repulsion or schedule.beta * num_nodes) > 1 and largest > 1:
             raise ValueError(
-                "repulsion = beta * N must be below the smallest positive degree, "
+                "repulsion = beta * N must not exceed the smallest positive degree, "
                 f"{1 / largest:.6g}, or the iteration diverges; lower it, or scale edge_weight up"
             )
         backend = cast(Backend, OnShard(_backends.load(_backends.name_for(shard.device)), shard))
