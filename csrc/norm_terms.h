@@ -112,7 +112,7 @@ void summarize_grad(const Context& context, const Norm& norm, const T* affine, c
   }
 }
 
-// dx = scale * grad + (x - m) * d_s / (D s) + d_m / D
+// dx = scale * grad + (x - m) * d_s / (D s) + d_m / D, less the mean that rounding left in x - m.
 template <class T>
 void backward_affine(const Context& context, const Norm& norm, const T* affine, const T* dots,
                      const SharedGrad* shared, T* out) {
@@ -139,9 +139,10 @@ void backward_affine(const Context& context, const Norm& norm, const T* affine, 
         d_m = common * (terms.s - peak);
         d_s += common * terms.m + (terms.s == peak ? from_peak : 0);
       }
+      const double slope = d_s * inverse_s * inverse_width;
       out[row] = terms.m;
-      out[rows + row] = d_s * inverse_s * inverse_width;
-      out[2 * rows + row] = d_m * inverse_width;
+      out[rows + row] = slope;
+      out[2 * rows + row] = (d_m - slope * dots[2 * rows + row]) * inverse_width;
     }
   });
 }

@@ -140,10 +140,11 @@ def test_a_float16_hub_that_only_resnorm_brings_back_in_range(cpp, every_step):
     assert_close(gf.gcn_plus_resnorm(x, graph, **options), expected)
 
 
-def test_a_large_mean_costs_no_digits_of_the_nstd(device, graph):
-    x = 1000 + torch.randn(N, 256, device=device)
-    assert_close(gf.node_stats(x)[1], gf.reference.node_stats(x.double())[1])
-    assert_close(gf.resnorm(x), gf.reference.resnorm(x.double()))
+@pytest.mark.parametrize("width", [47, 256, 5000])
+def test_a_large_mean_costs_no_digits_of_the_nstd_or_the_gradient(device, width):
+    x = 1000 + torch.randn(N, width, device=device)
+    check_against_reference(lambda api, x: api.node_stats(x)[1], x)
+    check_against_reference(lambda api, x: api.resnorm(x), x)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

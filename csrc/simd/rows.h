@@ -41,7 +41,7 @@ GRAPHFUSE_INLINE void row_moments(const S* x, int64_t width, T eps, T* stats, in
   stats[rows] = std::sqrt(squares / width + eps);
 }
 
-// Writes the sums of grad and of grad * (x - mean) to stats[0] and stats[rows].
+// Writes the sums of grad, grad * (x - mean) and x - mean to stats[0], [rows] and [2 * rows].
 template <class S, class T = Compute<S>>
 GRAPHFUSE_INLINE void row_dot(const S* grad, const S* x, T mean, int64_t width, T* stats,
                               int64_t rows) {
@@ -50,6 +50,8 @@ GRAPHFUSE_INLINE void row_dot(const S* grad, const S* x, T mean, int64_t width, 
   });
   stats[0] = sum_over_row<S>(
       width, [&](int64_t column, auto lanes) { return load(grad + column, lanes); });
+  stats[2 * rows] = sum_over_row<S>(
+      width, [&](int64_t column, auto lanes) { return load(x + column, lanes) - mean; });
 }
 
 // sums += map(x)

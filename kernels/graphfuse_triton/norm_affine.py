@@ -112,7 +112,10 @@ def backward_affine_kernel(
         share_of_peak = tl.load(shared + 2 * group + 1) / tl.load(record + 2)
         d_nstd += scale * mean * p / peak + tl.where(nstd == peak, share_of_peak, 0.0)
         d_mean = -scale * (1 - nstd / peak) * p
-    _store_affine(out + node, live, mean, d_nstd / (width * nstd), d_mean / width, num_nodes)
+    slope = d_nstd / (width * nstd)
+    # x - mean should sum to zero, but the mean was rounded.
+    d_mean -= slope * tl.load(dots + num_nodes + num_nodes + node, live, 0.0).to(tl.float64)
+    _store_affine(out + node, live, mean, slope, d_mean / width, num_nodes)
 
 
 def _per_node(kernel: Any, moments: Tensor, **arguments: Any) -> Tensor:

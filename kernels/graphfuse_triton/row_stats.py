@@ -1,7 +1,7 @@
-"""Two numbers for each row: its mean and NStd, or its dot products with a gradient.
+"""A few numbers for each row: its mean and NStd, or its dot products with a gradient.
 
 A program that sees a whole row writes them at once. Otherwise it writes those of its column slab
-to a [slabs, 2, N] table, which a per-node kernel merges.
+to a [slabs, 2 or 3, N] table, which a per-node kernel merges.
 """
 
 import triton
@@ -37,7 +37,7 @@ def store_row_stats(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The moments of `value`; with `other`, sum(value) and sum(value * (other - other_mean))."""
+    """The moments of `value`; or, with c = other - other_mean, the sums of value, value * c, c."""
     slab = tl.program_id(1)
     inside = column < WIDTH
     if other is not None:
@@ -45,6 +45,8 @@ def store_row_stats(
         centered -= tl.load(other_mean + row, live, 0.0)[:, None]
         first = tl.sum(tl.where(inside, value, 0.0), 1)
         second = tl.sum(tl.where(inside, value * centered, 0.0), 1)
+        entry = stats + 3 * slab.to(tl.int64) * num_nodes + row
+        tl.store(entry + num_nodes + num_nodes, tl.sum(tl.where(inside, centered, 0.0), 1), live)
     else:
         # Averaging differences from the first element makes the mean of a constant row exact.
         pivot = _finite_or_zero(tl.sum(tl.where(column == slab * COLUMNS, value, 0.0), 1))
@@ -54,7 +56,7 @@ def store_row_stats(
         second = tl.sum(centered * centered, 1)
         if WIDTH <= COLUMNS:
             second = _nstd(second, eps, WIDTH)
-    entry = stats + 2 * slab.to(tl.int64) * num_nodes + row
+        entry = stats + 2 * slab.to(tl.int64) * num_nodes + row
     tl.store(entry, first, live)
     tl.store(entry + num_nodes, second, live)
     return first, second
@@ -74,7 +76,7 @@ def merge_slabs_kernel(
 ) -> None:
     node = tl.program_id(0).to(tl.int64) * NODES + tl.arange(0, NODES)
     live = node < num_nodes
-    stride = 2 * num_nodes.to(tl.int64)
+    stride = (2 if MOMENTS else 3) * num_nodes.to(tl.int64)
     first = tl.full((NODES,), 0, stats.dtype.element_ty)
     second = tl.full((NODES,), 0, stats.dtype.element_ty)
     if MOMENTS:
@@ -90,25 +92,32 @@ def merge_slabs_kernel(
             second += tl.load(entry + num_nodes, live, 0.0) + count * gap * gap
         second = _nstd(second, eps, WIDTH)
     else:
+        third = tl.full((NODES,), 0, stats.dtype.element_ty)
         for slab in range(SLABS):
             entry = slabs + slab * stride + node
             first += tl.load(entry, live, 0.0)
             second += tl.load(entry + num_nodes, live, 0.0)
+            third += tl.load(entry + num_nodes + num_nodes, live, 0.0)
+        tl.store(stats + num_nodes + num_nodes + node, third, live)
     tl.store(stats + node, first, live)
     tl.store(stats + num_nodes + node, second, live)
 
 
-def new_slab_stats(x: Tensor, num_slabs: int) -> Tensor:
+def _fields(eps: float | None) -> int:
+    return 3 if eps is None else 2
+
+
+def new_slab_stats(x: Tensor, num_slabs: int, eps: float | None) -> Tensor:
     """The table that `store_row_stats` fills."""
-    return x.new_empty(2 * num_slabs, len(x), dtype=runtime.compute_dtype(x))
+    return x.new_empty(_fields(eps) * num_slabs, len(x), dtype=runtime.compute_dtype(x))
 
 
 def merge_slabs(slabs: Tensor, width: int, columns: int, eps: float | None) -> Tensor:
-    """[2, N]: moments if `eps` is given, otherwise dot products."""
+    """[2, N] moments if `eps` is given, otherwise [3, N] dot products."""
     if width <= columns:
         return slabs
     num_nodes = slabs.shape[1]
-    stats = slabs.new_empty(2, num_nodes)
+    stats = slabs.new_empty(_fields(eps), num_nodes)
     tile = runtime.tile_for("nodes", num_nodes)
     runtime.launch(
         merge_slabs_kernel,
@@ -119,7 +128,7 @@ def merge_slabs(slabs: Tensor, width: int, columns: int, eps: float | None) -> T
         eps=eps or 0.0,
         num_nodes=num_nodes,
         MOMENTS=eps is not None,
-        SLABS=len(slabs) // 2,
+        SLABS=len(slabs) // len(stats),
         WIDTH=width,
         COLUMNS=columns,
         NODES=tile.rows,
@@ -156,11 +165,11 @@ def row_stats(
     other: Tensor | None = None,
     other_mean: Tensor | None = None,
 ) -> Tensor:
-    """[2, N]: with `eps` the moments of x, with `other` its dot products."""
+    """With `eps` the [2, N] moments of x, with `other` its [3, N] dot products."""
     num_nodes, width = x.shape
     tile = runtime.tile_for("stream", num_nodes, width, x.element_size())
     grid = tile.grid(num_nodes, width)
-    slabs = new_slab_stats(x, grid[1])
+    slabs = new_slab_stats(x, grid[1], eps)
     runtime.launch(
         row_stats_kernel,
         grid,

@@ -175,7 +175,7 @@ def step(
     num_slabs = tile.grid(num_nodes, width)[1]
     stats = out_sums = None
     if epilogue.eps is not None or epilogue.other is not None:
-        stats = new_slab_stats(z, num_slabs)
+        stats = new_slab_stats(z, num_slabs, epilogue.eps)
     if epilogue.sum_by is not None or (whole_rows and num_slabs == 1):
         out_sums = pieces.new_empty(programs, width)
 

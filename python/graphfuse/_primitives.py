@@ -124,7 +124,7 @@ class DotsWith(NamedTuple):
 
 class StepResult(NamedTuple):
     out: Tensor
-    stats: Tensor | None = None  # [2, N], from the epilogue
+    stats: Tensor | None = None  # from the epilogue
     # [1, D], for `MomentsOf.power`. None where rows were too wide to be seen whole.
     centered_sums: Tensor | None = None
 
@@ -183,7 +183,10 @@ class Backend(Protocol):
         """[2, N]: mean and NStd. A constant row's mean is exact, and equal rows tie exactly."""
 
     def row_dots(self, grad: Tensor, x: Tensor, mean: Tensor) -> Tensor:
-        """[2, N]: sum_d grad, and sum_d grad * (x - mean)."""
+        """[3, N]: the sums over a row of grad, of grad * (x - mean), and of x - mean.
+
+        The last is what rounding the mean left over. It matters where the mean dwarfs the NStd.
+        """
 
     def affine(
         self,

@@ -57,4 +57,5 @@ def moments_backward(backend: Backend, grad: Tensor, x: Tensor, moments: Tensor)
     """dx = d_mean / D + d_nstd * (x - mean) / (D * nstd)."""
     (mean, nstd), (d_mean, d_nstd) = moments, grad / x.shape[1]
     slope = (d_nstd / nstd).masked_fill_(d_nstd == 0, 0)  # nstd may be 0 with eps = 0
-    return backend.affine(x, torch.stack([mean, slope, d_mean]))
+    leftover = backend.row_dots(x, x, mean)[2] / x.shape[1]
+    return backend.affine(x, torch.stack([mean, slope, d_mean - slope * leftover]))

@@ -170,8 +170,8 @@ def moments(x: Tensor, eps: float) -> Tensor:
 
 
 def row_dots(grad: Tensor, x: Tensor, mean: Tensor) -> Tensor:
-    grad = _widen(grad)
-    return torch.stack([grad.sum(1), (_widen(x) - mean[:, None]).mul_(grad).sum(1)])
+    grad, centered = _widen(grad), _widen(x) - mean[:, None]
+    return torch.stack([grad.sum(1), (centered * grad).sum(1), centered.sum(1)])
 
 
 def affine(
@@ -238,4 +238,5 @@ def backward_affine(norm: Norm, affine: Tensor, dots: Tensor, shared: Tensor, wi
     if shift:
         d_mean = -affine[1] * (1 - s / peak) * dots[0]
         d_nstd += affine[1] * m * dots[0] / peak + torch.where(s == peak, d_peak / ties, 0)
-    return torch.stack([m, (d_nstd / (width * s)).to(m.dtype), (d_mean / width).to(m.dtype)])
+    slope = d_nstd / (width * s)
+    return torch.stack([m, slope.to(m.dtype), ((d_mean - slope * dots[2]) / width).to(m.dtype)])

@@ -97,7 +97,9 @@ def step(
     out: Tensor | None = None,
 ) -> StepResult:
     out = _memory.empty(z, z.shape) if out is None else out
-    stats, centered_sums = None if epilogue is None else _table(z, 2, len(z)), None
+    stats = centered_sums = None
+    if epilogue is not None:
+        stats = _table(z, 3 if isinstance(epilogue, DotsWith) else 2, len(z))
     arguments = native.Step(
         *map(address, (z, out, affine, sums, operator.groups.ids, h)), h_gain, address(stats)
     )
@@ -139,7 +141,7 @@ def moments(x: Tensor, eps: float) -> Tensor:
 
 
 def row_dots(grad: Tensor, x: Tensor, mean: Tensor) -> Tensor:
-    out = _table(x, 2, len(x))
+    out = _table(x, 3, len(x))
     native.row_dots(_context(x), *map(address, (grad, x, mean, out)))
     return out
 
