@@ -5,6 +5,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from graphfuse._cli.measure import forward_backward, relative_error, wait_for
+from report import OURS
 
 # Both sides of a check are rounded, and the peers sum hubs of 18,000 neighbours in one run.
 AGREEMENT = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}
@@ -41,6 +43,14 @@ def peak(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return _kilobytes("/proc/self/status", "VmHWM") if sys.platform == "linux" else 0
+
+
+def peak_of(run: Callable[[], Any], device: torch.device) -> int:
+    """On a new thread, so that the scratch memory that graphfuse keeps for a thread is counted."""
+    before = in_use(device)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run).result()
+    return peak(device) - before
 
 
 def skip_unless_it_fits(needed: int, device: torch.device) -> None:
@@ -73,14 +83,13 @@ class Harness:
             check(result)
         del result
         # A short case is at the mercy of noise, so it gets many more rounds.
-        most = self.rounds * (40 if seconds < 0.05 else 1)
-        rounds = min(most, max(2, int(_SECONDS_PER_CONTENDER / seconds)))
+        limit = self.rounds * (200 if seconds < 0.01 else 20 if seconds < 0.2 else 1)
+        rounds = min(limit, max(2, int(_SECONDS_PER_CONTENDER / seconds)))
         before = in_use(self.device)
         self.benchmark.group = case
         self.benchmark.pedantic(lambda: (run(), wait_for(self.device))[1], rounds=rounds)
-        self.benchmark.extra_info.update(
-            contender=contender, peak_bytes=peak(self.device) - before, **facts
-        )
+        most = peak_of(run, self.device) if contender == OURS else peak(self.device) - before
+        self.benchmark.extra_info.update(contender=contender, peak_bytes=most, **facts)
 
     def time_op(
         self,

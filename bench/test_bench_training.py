@@ -11,7 +11,7 @@ import graphfuse as gf
 from contenders import TELEPORT
 from graphfuse._cli import peers
 from graphfuse._cli.measure import forward_backward, relative_error
-from harness import AGREEMENT, in_use, peak
+from harness import AGREEMENT, in_use, peak_of
 
 
 @pytest.mark.parametrize("name", ["graphfuse", "PyG edge_index"])
@@ -101,7 +101,6 @@ def test_peak_memory(benchmark, graphs, kind):
         run(K=2)
     else:
         run = epoch_of(gf.accelerate(GCN(8, 256, 3, 112)).to(graphs.device), graph, 8, 112)
-    before = in_use(graphs.device)
     benchmark.group = f"Memory: {kind}, {graph.label}"
-    benchmark.pedantic(run, rounds=1)
-    benchmark.extra_info.update(contender="graphfuse", peak_bytes=peak(graphs.device) - before)
+    most = benchmark.pedantic(peak_of, (run, graphs.device), rounds=1)
+    benchmark.extra_info.update(contender="graphfuse", peak_bytes=most)

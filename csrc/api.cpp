@@ -89,8 +89,6 @@ GRAPHFUSE_API Status gf_build_layout(const EdgeList* edges, const LayoutOptions*
 
 GRAPHFUSE_API int64_t gf_layout_slots(const Layout* layout) { return layout->slots; }
 
-
-
 GRAPHFUSE_API Status gf_free_layout(Layout* layout) {
   return guarded([&] { delete layout; });
 }

@@ -38,6 +38,7 @@ struct Operator {
   const void* right;
   double gain;
   int64_t panel_bytes;  // of one row of a packed panel
+  int32_t streams;      // a step on whole rows should write them past the cache
 };
 
 struct Step {
@@ -48,7 +49,7 @@ struct Step {
   const int64_t* group_ids;
   const void* h;
   double h_gain;
-  void* stats;  // [2, rows]: the moments of out, or its dots with dot_x
+  void* stats;  // the [2, rows] moments of out, or its [3, rows] dots with dot_x
   const void* dot_x;
   const void* dot_mean;
   double eps;

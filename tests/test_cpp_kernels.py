@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("cpp")
 
 PLANS = {
     "rows": {},
-    "clustered": {"cluster_rows": 4},
+    "clustered_and_streamed": {"cluster_rows": 4, "streams": True},
     "narrow_panels": {"panel_bytes": 32},
     "wide_panels": {"panel_bytes": 512},
     "blocks": {"block_rows": 48},
@@ -54,7 +54,7 @@ def graph_with_hubs(num_nodes, num_edges, weighted):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_every_layout(isa, forced_plan, dtype, weighted):
     graph = graph_with_hubs(150, 2400, weighted)
-    for width in (3, 47, 136):
+    for width in (3, 32, 47, 136):
         x = features(150, width, dtype=dtype)
         check_against_reference(lambda api, x: api.gcn_plus(x, graph, K=2, repulsion=0.5), x)
         check_against_reference(

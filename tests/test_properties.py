@@ -75,6 +75,7 @@ def any_tuned_path(backend, draw):
         block_rows=draw(st.sampled_from([0, 0, 1, 7, 64])),
         cluster_rows=draw(st.sampled_from([0, 2, 16])),
         panel_bytes=draw(st.sampled_from([16, 64, 128, 512])),
+        streams=draw(st.booleans()),
     )
     with (
         mock.patch.object(plan, "choose", lambda n, e, b, k, c: chosen._replace(renumber=k > 1)),

@@ -148,12 +148,14 @@ void iterate_panels(const Context& context, const PanelOperator<T>& op, const Pa
   const int64_t size = (op.rows + op.pieces()) * split.stride();
   const bool mixes =
       std::any_of(coefficients, coefficients + steps, [](double c) { return c != 0; });
-  const Buffer<T> ping(size), pong(size), h(mixes ? size : 0), sums(split.stride());
+  const Workspace workspace((mixes ? 3 : 2) * size * sizeof(T));
+  T *const ping = workspace.as<T>(), *const pong = ping + size, *const h = pong + size;
+  const Buffer<T> sums(split.stride());
   for (int64_t index = first; index < last; ++index) {
     const auto panel = split[index];
     const int64_t stride = panel.vectors * kLanes<T>;
     const PartialSums<T> parts(op.rank_one.data() ? op.tasks : 0, stride);
-    PanelStep<T> step{ping.data(), pong.data(), nullptr, 0, sums.data(), &parts, false};
+    PanelStep<T> step{ping, pong, nullptr, 0, sums.data(), &parts, false};
 
     const T start = coefficients[steps];
     parallel_for(op.tasks, context.threads, [&](int64_t task) {
@@ -174,7 +176,7 @@ void iterate_panels(const Context& context, const PanelOperator<T>& op, const Pa
 
     for (int64_t power = steps - 1; power >= 0; --power) {
       if (op.rank_one.data()) parts.finish(sums.data());
-      step.h = coefficients[power] != 0 ? h.data() : nullptr;
+      step.h = coefficients[power] != 0 ? h : nullptr;
       step.h_gain = coefficients[power];
       step.is_last = power == 0;
       with_vector_count(panel.vectors,

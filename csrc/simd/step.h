@@ -6,6 +6,16 @@
 
 namespace graphfuse::GRAPHFUSE_ISA {
 
+inline bool has_whole_lines(const void* matrix, int64_t row_bytes) {
+  return row_bytes % kCacheLine == 0 && reinterpret_cast<uintptr_t>(matrix) % kCacheLine == 0;
+}
+
+GRAPHFUSE_INLINE void stream_lines(void* to, const void* from, size_t bytes) {
+  for (size_t i = 0; i < bytes / sizeof(float); i += kLanes<float>) {
+    stream(static_cast<float*>(to) + i, load(static_cast<const float*>(from) + i));
+  }
+}
+
 template <class S, class T = Compute<S>>
 class RowStep {
  public:
@@ -15,7 +25,8 @@ class RowStep {
         step_(step),
         layout_(op.layout->by_row ? &*op.layout->by_row : nullptr),
         sources_(layout_ ? context.rows : 0),
-        presummed_((layout_ ? layout_->num_pieces : context.rows) * context.width) {}
+        presummed_((layout_ ? layout_->num_pieces : context.rows) * context.width),
+        streams_(op.streams && has_whole_lines(step.out, context.width * sizeof(S))) {}
 
   void run() const {
     const int64_t rows = context_.rows, width = context_.width;
@@ -30,11 +41,16 @@ class RowStep {
       T* centered_sums = step_.centered_sums ? parts.start(task) : nullptr;
       const int64_t begin = layout_ ? layout_->tasks[task] : task * kTaskRows;
       const int64_t end = layout_ ? layout_->tasks[task + 1] : std::min(rows, begin + kTaskRows);
+      const Buffer<S> staged(streams_ ? width : 0);
       for (int64_t row = begin; row < end; ++row) {
         const int64_t node = node_at(row), upcoming = node_at(std::min(row + 1, rows - 1));
-        for_each_chunk([&](auto chunk) { finish(chunk, row, node, upcoming); });
-        if (step_.stats) take_stats(node, centered_sums);
+        S* const home = static_cast<S*>(step_.out) + node * width;
+        S* const out = streams_ ? staged.data() : home;
+        for_each_chunk([&](auto chunk) { finish(chunk, row, node, upcoming, out); });
+        if (streams_) stream_lines(home, out, width * sizeof(S));
+        if (step_.stats) take_stats(node, out, centered_sums);
       }
+      if (streams_) end_streaming();
     });
     if (step_.centered_sums) parts.finish(static_cast<T*>(step_.centered_sums));
   }
@@ -118,10 +134,10 @@ class RowStep {
 
   // Computes and stores one chunk of one row of the result.
   template <class C>
-  GRAPHFUSE_INLINE void finish(C chunk, int64_t row, int64_t node, int64_t upcoming) const {
+  GRAPHFUSE_INLINE void finish(C chunk, int64_t row, int64_t node, int64_t upcoming, S* out) const {
     const int64_t rows = context_.rows, width = context_.width;
-    for (const void* matrix :
-         {step_.z, step_.h, step_.dot_x, static_cast<const void*>(step_.out)}) {
+    for (const void* matrix : {step_.z, step_.h, step_.dot_x,
+                               static_cast<const void*>(streams_ ? nullptr : step_.out)}) {
       if (matrix) chunk.prefetch_from(matrix, upcoming * width);
     }
     Vec<T> sum[C::kVectors] = {};
@@ -155,14 +171,12 @@ class RowStep {
       add(static_cast<const T*>(step_.sums) + group * width, times(at(op_.left, node)));
     }
     if (step_.h) add(static_cast<const S*>(step_.h) + node * width, times(step_.h_gain));
-    S* out = static_cast<S*>(step_.out) + node * width;
     GRAPHFUSE_UNROLL
     for (int i = 0; i < C::kVectors; ++i) store(out + chunk.column(i), sum[i], chunk.lanes);
   }
 
-  void take_stats(int64_t node, T* centered_sums) const {
+  void take_stats(int64_t node, const S* out, T* centered_sums) const {
     const int64_t rows = context_.rows, width = context_.width;
-    const S* out = static_cast<const S*>(step_.out) + node * width;
     T* stats = static_cast<T*>(step_.stats) + node;
     if (step_.dot_x) {
       const S* x = static_cast<const S*>(step_.dot_x) + node * width;
@@ -181,6 +195,7 @@ class RowStep {
   const RowLayout* layout_;    // null for a BlockLayout
   Buffer<RowMap<T>> sources_;  // col_scale * affine, side by side: one cache miss for each edge
   Buffer<T> presummed_;        // each piece of a hub, or with a BlockLayout, every row
+  const bool streams_;         // each row is finished in L1, and then written past the cache
 };
 
 // Needs a BlockLayout, or a RowLayout that was not renumbered.

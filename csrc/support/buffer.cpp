@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <new>
+#include <utility>
 
 namespace graphfuse {
 namespace {
@@ -12,6 +13,8 @@ constexpr size_t kHugePage = 2 << 20;
 std::align_val_t alignment(size_t bytes) {
   return std::align_val_t{bytes >= 2 * kHugePage ? kHugePage : kCacheLine};
 }
+
+thread_local Buffer<std::byte> kept;
 
 }  // namespace
 
@@ -25,5 +28,15 @@ void* allocate(size_t bytes) {
 }
 
 void release(void* memory, size_t bytes) { ::operator delete(memory, alignment(bytes)); }
+
+Workspace::Workspace(int64_t bytes) : memory_(std::exchange(kept, {})) {
+  if (memory_.bytes() >= bytes) return;
+  memory_ = {};  // first, so that the two never add up
+  memory_ = Buffer<std::byte>(bytes);
+}
+
+Workspace::~Workspace() {
+  if (memory_.bytes() <= kKeptBytes) kept = std::move(memory_);
+}
 
 }  // namespace graphfuse

@@ -32,4 +32,22 @@ class Buffer {
   std::unique_ptr<T, Release> data_{nullptr, Release{0}};
 };
 
+// Scratch memory that a thread keeps from one call to the next, up to kKeptBytes. Faulting in fresh
+// pages would cost a small graph as much as all its steps.
+class Workspace {
+ public:
+  static constexpr int64_t kKeptBytes = 128 << 20;
+
+  explicit Workspace(int64_t bytes);
+  ~Workspace();
+
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(memory_.data());
+  }
+
+ private:
+  Buffer<std::byte> memory_;
+};
+
 }  // namespace graphfuse

@@ -75,7 +75,7 @@ class Array {
   }
 
   DType dtype_;
-  std::vector<char> bytes_;
+  Buffer<char> bytes_;  // aligned, as streamed rows must be
 };
 
 DType compute(const Context& context) {
@@ -134,9 +134,16 @@ void check_propagation(const Context& context, int64_t num_edges, LayoutOptions 
   if (options.edge_ids) gf_arrange_weights(&context, layout, weights.data(), arranged.data());
   Array row_scale(wide, matrix.row_scale), col_scale(wide, matrix.col_scale);
   Array diagonal(wide, matrix.diagonal), left(wide, matrix.left), right(wide, matrix.right);
-  const Operator op{layout,           arranged.data(), row_scale.data(),
-                    col_scale.data(), diagonal.data(), left.data(),
-                    right.data(),     Matrix::kGain,   128};
+  const Operator op{layout,
+                    arranged.data(),
+                    row_scale.data(),
+                    col_scale.data(),
+                    diagonal.data(),
+                    left.data(),
+                    right.data(),
+                    Matrix::kGain,
+                    128,
+                    options.cluster_rows > 0};
   const Values x = draw(size);
   Array input(context.dtype, x), out(context.dtype, size);
   Values expected = matrix.apply(x, x, 0.5, width);
@@ -146,7 +153,7 @@ void check_propagation(const Context& context, int64_t num_edges, LayoutOptions 
     expected = matrix.apply(expected, x, 0.25, width);
   } else {
     const Groups whole{nullptr, 1};
-    Array sums(wide, width), stats(wide, 2 * context.rows), centered(wide, width);
+    Array sums(wide, width), stats(wide, 3 * context.rows), centered(wide, width);
     gf_column_sums(&context, input.data(), right.data(), &whole, nullptr, sums.data());
     const Step step{input.data(), out.data(),   nullptr, sums.data(), nullptr, input.data(),
                     0.5,          stats.data(), nullptr, nullptr,     1e-5,    centered.data(),
@@ -197,7 +204,7 @@ void check_norm(const Context& context, bool grouped) {
   const Groups groups{grouped ? ids.data() : nullptr, grouped ? 4 : 1};
   const DType wide = compute(context);
   Array input(context.dtype, x), incoming(context.dtype, grad), out(context.dtype, rows * width);
-  Array moments(wide, 2 * rows), dots(wide, 2 * rows), map(wide, 3 * rows), back(wide, 3 * rows);
+  Array moments(wide, 2 * rows), dots(wide, 3 * rows), map(wide, 3 * rows), back(wide, 3 * rows);
   Array ones(wide, Values(rows, 1)), total(wide, Values(rows * width)),
       sums(wide, groups.size * width);
   std::vector<Summary> summary(groups.size);

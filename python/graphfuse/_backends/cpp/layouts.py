@@ -45,6 +45,7 @@ def bind(operator: Operator, x: Tensor, steps: int) -> Any:
         *map(address, (weights, *vectors, operator.right)),
         operator.gain,
         chosen.panel_bytes,
+        chosen.streams,
     )
 
 

@@ -44,6 +44,7 @@ Operator = _struct(
     **_pointers("layout weights row_scale col_scale diagonal left right"),
     gain=c_double,
     panel_bytes=c_int64,
+    streams=c_int32,
 )
 Step = _struct(
     "Step",

@@ -10,7 +10,7 @@ _PANEL_BYTES = 128  # two cache lines: wide enough to pay for each index, narrow
 _L1_SEGMENT = 12  # edges per row and block that repay loading and storing the row's sum
 _L2_SEGMENT = 3
 _CLUSTER_ROWS = 128  # the smallest clusters; each level above is larger
-_CLUSTER_FROM_BYTES = 32 << 20  # a matrix that fits the last-level cache gains too little
+_LAST_LEVEL_BYTES = 32 << 20  # a matrix that fits this cache gains nothing from order or streaming
 
 
 class Caches(NamedTuple):
@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     cluster_rows: int = 0  # 0 leaves the rows in their order
     renumber: bool = False  # for all steps on one panel, rather than one step on whole rows
     panel_bytes: int = _PANEL_BYTES
+    streams: bool = False  # a step on whole rows writes them past the cache
 
 
 def choose(num_nodes: int, num_edges: int, row_bytes: int, steps: int, caches: Caches) -> Plan:
@@ -31,5 +32,9 @@ def choose(num_nodes: int, num_edges: int, row_bytes: int, steps: int, caches: C
         blocks = -(-num_nodes // block_rows)
         if blocks > 1 and num_edges >= segment * blocks * num_nodes:
             return Plan(block_rows=block_rows)
-    worth_clustering = num_nodes * row_bytes * steps >= _CLUSTER_FROM_BYTES
-    return Plan(cluster_rows=_CLUSTER_ROWS if worth_clustering else 0, renumber=steps > 1)
+    matrix_bytes = num_nodes * row_bytes
+    return Plan(
+        cluster_rows=_CLUSTER_ROWS if matrix_bytes * steps >= _LAST_LEVEL_BYTES else 0,
+        renumber=steps > 1,
+        streams=matrix_bytes >= _LAST_LEVEL_BYTES,
+    )
