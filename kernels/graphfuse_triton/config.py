@@ -16,7 +16,7 @@ class Tuning(NamedTuple):
     gather_threads: int = 128  # small programs, so that many share a multiprocessor
     gather_rows: int = 32  # at most: a tile runs for as long as its longest row
     neighbours: int = 4  # loads in flight for each thread: latency against registers
-    registers: int | None = 128  # for a gather; unasked, ptxas spills to stay within fewer
+    registers: int | None = 128  # unasked, ptxas spills to stay within fewer
     slab_bytes: int = 128  # of a row, where slabs keep the gather in L2: one cache line
     cache_bytes: int = 48 << 20  # L2
     row_bytes: int = 1024  # of a row, where the matrix fits L2 whole or not even as a slab
@@ -84,7 +84,7 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
     """
     narrowest = _power_of_two(-(-width // MAX_SLABS))
     columns = max(min(_power_of_two(width), tuning.widest), narrowest)
-    neighbours, registers = 1, None
+    neighbours = 1
     if work == "nodes":
         threads = tuning.stream_threads
         rows = 2 * threads
@@ -103,11 +103,11 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
         threads_per_row = max(1, columns * itemsize // VECTOR_BYTES)
         rows = min(max(1, tuning.gather_threads // threads_per_row), tuning.gather_rows)
         threads = rows * threads_per_row
-        neighbours, registers = tuning.neighbours, tuning.registers
+        neighbours = tuning.neighbours
     if tuning.fit:
         rows = min(rows, _power_of_two(num_rows))
     warps = min(max(1, threads // tuning.warp_size), 16)
-    return Tile(rows, columns, neighbours, warps, registers)
+    return Tile(rows, columns, neighbours, warps, tuning.registers)
 
 
 def piece_length(num_edges: int, longest: int, tuning: Tuning) -> int:
