@@ -60,7 +60,9 @@ def needs_messages(layer: MessagePassing) -> str | None:
 
 
 def _is_pygs(method: Any) -> bool:
-    return isinstance(method, MethodType) and method.__module__.startswith("torch_geometric.")
+    # Through `__func__`, since torch 2.11 cannot compile a bound method's `__module__`.
+    module = method.__func__.__module__ if isinstance(method, MethodType) else ""
+    return module.startswith("torch_geometric.")
 
 
 class FusedLayer(MessagePassing):
