@@ -1,6 +1,11 @@
+import ctypes
 import os
+import sys
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # gives the peers huge pages; read by torch
+if sys.platform == "linux":
+    # M_ARENA_MAX = 1. Other arenas keep freed pages resident, which would hide part of a peak.
+    ctypes.CDLL(None).mallopt(-8, 1)
 
 from pathlib import Path
 
@@ -15,7 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--graphs", type=Path, help="a folder of real graphs; see docs/performance.md")
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.addoption("--quick", action="store_true", help="toy sizes, to check that it all runs")
-    parser.addoption("--rounds", type=int, default=5, help="the most timed rounds (default 5)")
+    parser.addoption("--rounds", type=int, default=5, help="the most for a long case (default 5)")
 
 
 @pytest.fixture(scope="session")

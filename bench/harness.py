@@ -19,6 +19,7 @@ from report import OURS
 # Both sides of a check are rounded, and the peers sum hubs of 18,000 neighbours in one run.
 AGREEMENT = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}
 _SECONDS_PER_CONTENDER = 4
+_SHORT_SECONDS = 0.2  # a shorter case is at the mercy of noise, so it uses all of its time
 
 
 def _kilobytes(file: str, field: str) -> int:
@@ -82,9 +83,9 @@ class Harness:
         if check is not None:
             check(result)
         del result
-        # A short case is at the mercy of noise, so it gets many more rounds.
-        limit = self.rounds * (200 if seconds < 0.01 else 20 if seconds < 0.2 else 1)
-        rounds = min(limit, max(2, int(_SECONDS_PER_CONTENDER / seconds)))
+        rounds = max(2, int(_SECONDS_PER_CONTENDER / seconds))
+        if seconds > _SHORT_SECONDS or self.rounds == 1:
+            rounds = min(rounds, self.rounds)
         before = in_use(self.device)
         self.benchmark.group = case
         self.benchmark.pedantic(lambda: (run(), wait_for(self.device))[1], rounds=rounds)
