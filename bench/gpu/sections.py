@@ -45,7 +45,8 @@ GATHER_ALTERNATIVES = [
     {"gather_threads": 64},
     {"gather_threads": 256},
     {"slab_bytes": 64},
-    {"max_programs": 2048},
+    {"evict_streams": False},
+    {"evict_ids": True},
 ]
 STREAM_ALTERNATIVES = [
     {},
@@ -143,7 +144,7 @@ def machine(size: Size, scratch: Path) -> Iterator[Row]:
         "torch": torch.__version__,
         "triton": triton.__version__,
         "graphfuse": gf.__version__,
-        "tuning": repr(runtime.tuning),
+        "tuning": repr(runtime.tuning_on(torch.device(size.device))),
     }
 
 
@@ -176,7 +177,10 @@ def propagation(size: Size, scratch: Path) -> Iterator[Row]:
 
 
 def sweep(size: Size, scratch: Path) -> Iterator[Row]:
-    size, default = size._replace(seconds=size.seconds / 2), runtime.tuning
+    size, default = (
+        size._replace(seconds=size.seconds / 2),
+        runtime.tuning_on(torch.device(size.device)),
+    )
     norm = Normalization(size)
     for change in STREAM_ALTERNATIVES:
         with runtime.use_tuning(default._replace(**change)):

@@ -15,7 +15,7 @@ def affine_kernel(
     grad_scale: tl.tensor,
     total: tl.tensor,
     out: tl.tensor,
-    num_nodes: tl.tensor,
+    num_nodes: tl.int64,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -23,12 +23,12 @@ def affine_kernel(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < num_nodes
-    value = load_rows(x, row, live, column, affine, num_nodes, WIDTH)
+    value = load_rows(x, row, live, column, WIDTH, affine, num_nodes)
     if grad is not None:
-        incoming = load_rows(grad, row, live, column, None, num_nodes, WIDTH)
+        incoming = load_rows(grad, row, live, column, WIDTH)
         value += tl.load(grad_scale + row, live, 0.0)[:, None] * incoming
     if total is not None:
-        so_far = load_rows(total, row, live, column, None, num_nodes, WIDTH)
+        so_far = load_rows(total, row, live, column, WIDTH)
         store_rows(total, row, live, column, so_far + value, WIDTH)
     store_rows(out, row, live, column, value, WIDTH)
 
@@ -43,7 +43,7 @@ def apply_affine(
 ) -> None:
     """out = affine(x) + grad_scale * grad, and total += that. `out` may be `grad`."""
     num_nodes, width = x.shape
-    tile = runtime.tile_for("stream", num_nodes, width, x.element_size())
+    tile = runtime.tile_for("stream", x, num_nodes, width)
     runtime.launch(
         affine_kernel,
         tile.grid(num_nodes, width),
@@ -58,5 +58,5 @@ def apply_affine(
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        **tile.options(),
+        **tile.options,
     )

@@ -16,8 +16,8 @@ def edge_dots_kernel(
     targets: tl.tensor,
     sources: tl.tensor,
     out: tl.tensor,
-    num_edges: tl.tensor,
-    first_program: tl.tensor,
+    num_edges: tl.int64,
+    first_program: tl.int64,
     TARGET_STRIDE: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr,
     EDGES: tl.constexpr,
@@ -29,8 +29,8 @@ def edge_dots_kernel(
     products = tl.full((EDGES, COLUMNS), 0, out.dtype.element_ty)
     for first in range(0, TARGET_STRIDE, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
-        left = load_rows(at_target, target, live, column, None, 0, TARGET_STRIDE)
-        products += left * load_rows(at_source, source, live, column, None, 0, SOURCE_STRIDE)
+        left = load_rows(at_target, target, live, column, TARGET_STRIDE)
+        products += left * load_rows(at_source, source, live, column, SOURCE_STRIDE)
     tl.store(out + edge, tl.sum(products, 1), live)
 
 
@@ -41,7 +41,7 @@ def edge_dots(edges: Tensor, at_target: Tensor, at_source: Tensor) -> Tensor:
     if num_edges == 0:
         return out
     at_target, at_source = runtime.aligned(at_target), runtime.aligned(at_source)
-    tile = runtime.tile_for("stream", num_edges, at_target.shape[1], at_target.element_size())
+    tile = runtime.tile_for("stream", at_target, num_edges, at_target.shape[1])
     runtime.launch_in_parts(
         edge_dots_kernel,
         tile.grid(num_edges, 1)[0],
@@ -56,7 +56,7 @@ def edge_dots(edges: Tensor, at_target: Tensor, at_source: Tensor) -> Tensor:
         SOURCE_STRIDE=at_source.shape[1],
         EDGES=tile.rows,
         COLUMNS=tile.columns,
-        **tile.options(),
+        **tile.options,
     )
     return out
 
@@ -73,10 +73,10 @@ def _scramble(bits: tl.tensor) -> tl.tensor:
 def dropout_kernel(
     seed: tl.tensor,
     out: tl.tensor,
-    draw: tl.tensor,
-    threshold: tl.tensor,
+    draw: tl.int64,
+    threshold: tl.int64,
     scale: tl.float64,
-    num_edges: tl.tensor,
+    num_edges: tl.int64,
     EDGES: tl.constexpr,
 ) -> None:
     edge = tl.program_id(0).to(tl.int64) * EDGES + tl.arange(0, EDGES)
@@ -91,7 +91,7 @@ def dropout_kernel(
 def dropout_scales(seed: Tensor, draw: int, num_edges: int, p: float, dtype: torch.dtype) -> Tensor:
     """[E]: 0 with probability p, else 1 / (1 - p), from a hash of the seed, `draw` and edge."""
     out = seed.new_empty(num_edges, dtype=torch.promote_types(dtype, torch.float32))
-    tile = runtime.tile_for("nodes", num_edges)
+    tile = runtime.tile_for("nodes", out, num_edges)
     if num_edges:
         runtime.launch(
             dropout_kernel,
@@ -104,6 +104,6 @@ def dropout_scales(seed: Tensor, draw: int, num_edges: int, p: float, dtype: tor
             scale=1 / (1 - p) if p < 1 else 0.0,
             num_edges=num_edges,
             EDGES=tile.rows,
-            **tile.options(),
+            **tile.options,
         )
     return out.to(dtype)

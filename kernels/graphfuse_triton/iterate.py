@@ -5,13 +5,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from graphfuse._primitives import Operator
+
 from . import runtime
 from .gather import column_sums
-from .step import Epilogue, Matrix, step
+from .layout import Layout
+from .step import Epilogue, fused_step
 
 
 def iterate(
-    matrix: Matrix, x: Tensor, coefficients: Sequence[float], eps: float | None
+    matrix: Operator,
+    layout: Layout,
+    weight: Tensor | None,
+    x: Tensor,
+    coefficients: Sequence[float],
+    eps: float | None,
 ) -> tuple[Tensor, Tensor | None]:
     """sum_k coefficients[k] M^k x for K >= 1, and its moments if `eps` is given.
 
@@ -33,8 +41,10 @@ def iterate(
         else:
             out = torch.empty_like(h) if spare is None else spare
             epilogue = Epilogue(sum_by=matrix.right, prescale=prescale)
-        moments, sums = step(
+        moments, sums = fused_step(
             matrix._replace(gain=matrix.gain * leading) if first else matrix,
+            layout,
+            weight,
             z,
             out,
             width,

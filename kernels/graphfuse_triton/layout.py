@@ -1,76 +1,105 @@
-"""The edges of a graph in the order that the kernels read them, built on the device."""
+"""The edges of a graph in the order that the kernels read them, built on the device.
+
+A mini-batch graph is laid out for one use, so a small graph gets plain CSR: one wait for the
+device, and one sort for each direction that is used. A large one also gets a `Schedule`.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from . import runtime
-from .config import piece_length
+from .config import Tuning, piece_length
+
+
+class Lengths(NamedTuple):
+    """How one direction's edges fall into rows. A long row starts with full pieces, which are
+    summed apart, and keeps the rest of its edges."""
+
+    degree: Tensor  # int32 [T]
+    edge_bounds: Tensor  # int32 [T + 1]
+    piece_bounds: Tensor  # int32 [T + 1]: the pieces of each row
+    piece: int  # the edges in a piece
+    num_pieces: int
+
+
+class Schedule(NamedTuple):
+    """The order in which rows are visited, and how programs share them."""
+
+    order: Tensor  # int32 [T]: by falling length within windows, so a tile's rows are alike
+    shares: Tensor  # int32 [U + 1]: cuts `order` into U stretches of about equal work
 
 
 class Layout(NamedTuple):
-    """CSR with the rows sorted by falling degree, so that the rows of a tile are about as long.
+    """CSR, with a row for each of T targets."""
 
-    The first H rows are hubs. Their edges are cut into P pieces that are summed on their own;
-    a hub then adds up its pieces in order, and has no edges in `row_bounds`.
-    """
-
-    rows: Tensor  # int32 [N]: the node at each position
-    row_bounds: Tensor  # int64 [N + 1]: the edges of each position
-    hub_bounds: Tensor  # int64 [H + 1]: the pieces of each hub
-    piece_bounds: Tensor  # int64 [P + 1]: the edges of each piece
-    sources: Tensor  # int32 [E], ascending within a row
+    lengths: Lengths
+    sources: Tensor  # int32 [E]
     edge_ids: Tensor  # [E]: where each edge stood in the caller's list
-    degree: Tensor  # int64 [N], by node
-    uncut_edges: int  # in rows that are not hubs
-    longest_uncut: int
+    skipped: Tensor | None  # int32 [pieces], if any: piece p starts at p * piece + skipped[p]
+    schedule: Schedule | None  # None for the natural order, with each row a share
 
 
-def _bounds(lengths: Tensor) -> Tensor:
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-
-
-def _cut(hub_degree: Tensor, piece: int) -> tuple[Tensor, Tensor]:
-    """Cut each hub into equal pieces of at most `piece` edges."""
-    counts = (hub_degree + piece - 1) // piece
-    hub_bounds, edge_bounds = _bounds(counts), _bounds(hub_degree)
-    hub = torch.repeat_interleave(counts)
-    index = torch.arange(len(hub), device=hub.device) - hub_bounds[hub]
-    starts = edge_bounds[hub] + hub_degree[hub] * index // counts[hub]
-    return hub_bounds, torch.cat([starts, edge_bounds[-1:]])
-
-
-def build_layout(sources: Tensor, targets: Tensor, num_nodes: int) -> Layout:
-    """Lay out valid int32 edges, one row for each target. Waits for the device."""
-    num_edges = len(sources)
-    degree = torch.bincount(targets, minlength=num_nodes)
-    lengths, rows = degree.sort(descending=True, stable=True)
-    position = rows.argsort()
-    edge_ids = position.index_select(0, targets).mul_(num_nodes).add_(sources).argsort(stable=True)
-
-    piece = piece_length(num_edges, int(lengths[:1].sum()), runtime.tuning)
-    num_hubs = int((lengths > piece).sum())
-    hub_bounds, piece_bounds = _cut(lengths[:num_hubs], piece)
-    lengths[:num_hubs] = 0
-    return Layout(
-        rows=rows.int(),
-        row_bounds=_bounds(lengths) + piece_bounds[-1],
-        hub_bounds=hub_bounds,
-        piece_bounds=piece_bounds,
-        sources=sources[edge_ids],
-        edge_ids=edge_ids.int() if num_edges < 2**31 else edge_ids,
-        degree=degree,
-        uncut_edges=int(lengths.sum()),
-        longest_uncut=int(lengths[num_hubs : num_hubs + 1].sum()),
+def measure(edges: Tensor, num_sources: int, num_targets: int, tuning: Tuning) -> list[Lengths]:
+    """The rows of A and of its transpose, for valid int32 edges. Waits for the device."""
+    num_edges, sizes = edges.shape[1], (num_targets, num_sources)
+    degrees = edges.new_zeros(2, 1 + max(sizes))  # the first column stays 0, to start the bounds
+    ones = edges.new_ones(1).expand(num_edges)
+    degrees[0, 1:].index_add_(0, edges[1], ones)
+    degrees[1, 1:].index_add_(0, edges[0], ones)
+    edge_bounds = degrees.cumsum(1, dtype=torch.int32)
+    # No row of a small graph is long enough to lengthen the pieces, so there is no need to ask.
+    longest = 0 if num_edges < tuning.small_edges else int(degrees.max())
+    piece = piece_length(num_edges, longest, tuning)
+    piece_bounds = (degrees // piece).cumsum(1, dtype=torch.int32)
+    parts = zip(
+        sizes, degrees, edge_bounds, piece_bounds, piece_bounds[:, -1].tolist(), strict=True
     )
+    return [
+        Lengths(degree[1 : rows + 1], by_edge[: rows + 1], by_piece[: rows + 1], piece, num_pieces)
+        for rows, degree, by_edge, by_piece, num_pieces in parts
+    ]
 
 
-def build_layouts(edges: Tensor, num_nodes: int) -> tuple[Layout, Layout]:
-    """The layouts of A and of its transpose, which share memory if the pattern is symmetric."""
-    sources, targets = edges
-    forward = build_layout(sources, targets, num_nodes)
-    backward = build_layout(targets, sources, num_nodes)
-    if forward.degree.equal(backward.degree) and forward.sources.equal(backward.sources):
-        backward = forward._replace(edge_ids=backward.edge_ids)
-    return forward, backward
+def small_layout(sources: Tensor, targets: Tensor, lengths: Lengths) -> Layout:
+    """Never waits for the device."""
+    edge_ids = targets.argsort(stable=True)
+    return Layout(lengths, sources.index_select(0, edge_ids), edge_ids, _skipped(lengths), None)
+
+
+def large_layouts(edges: Tensor, lengths: list[Lengths], tuning: Tuning) -> list[Layout]:
+    """Both directions, which share memory if the pattern is symmetric. Waits for the device."""
+    layouts: list[Layout] = []
+    for sources, targets, rows in zip(edges, edges.unbind()[::-1], lengths, strict=True):
+        # With sources ascending, rows that run together pass through the matrix together.
+        edge_ids = targets.long().bitwise_left_shift_(32).add_(sources).argsort(stable=True).int()
+        in_order = sources.index_select(0, edge_ids)
+        if layouts and rows.degree.equal(lengths[0].degree) and in_order.equal(layouts[0].sources):
+            layouts.append(layouts[0]._replace(edge_ids=edge_ids))
+        else:
+            layouts.append(Layout(rows, in_order, edge_ids, _skipped(rows), _plan(rows, tuning)))
+    return layouts
+
+
+def _skipped(lengths: Lengths) -> Tensor | None:
+    degree, edge_bounds, piece_bounds, piece, num_pieces = lengths
+    if num_pieces == 0:
+        return None
+    kept_before = edge_bounds[:-1].sub(piece_bounds[:-1], alpha=piece)
+    return kept_before.repeat_interleave(degree // piece, output_size=num_pieces)
+
+
+def _plan(lengths: Lengths, tuning: Tuning) -> Schedule:
+    """Neighbours in the caller's numbering tend to share sources, so rows move only within a
+    window, and each program takes consecutive tiles."""
+    kept, num_rows = lengths.degree % lengths.piece, len(lengths.degree)
+    window = torch.arange(num_rows, device=kept.device) // tuning.window
+    order = (window * lengths.piece - kept).argsort(stable=True)
+    work = pad((kept[order] + 1).cumsum(0), (1, 0))  # even an empty row has to be written
+    total, longest = torch.stack([work[-1], kept.max()]).tolist()
+    # A program takes one share for each row of its tile, and overshoots by at most one tile.
+    # Shares of 0.4 longest rows therefore keep it within 3.5 times the mean.
+    count = max(1, min(num_rows, 5 * total // (2 * longest + 2)))
+    cuts = torch.arange(count + 1, device=kept.device) * total // count
+    return Schedule(order.int(), torch.searchsorted(work, cuts, out_int32=True))

@@ -68,7 +68,7 @@ def forward_affine_kernel(
     out: tl.tensor,
     gamma: tl.float64,
     power: tl.float64,  # e + gamma
-    num_nodes: tl.tensor,
+    num_nodes: tl.int64,
     SHIFT: tl.constexpr,
     NODES: tl.constexpr,
 ) -> None:
@@ -96,8 +96,8 @@ def backward_affine_kernel(
     shared: tl.tensor,
     out: tl.tensor,
     power: tl.float64,  # e + gamma
-    width: tl.tensor,
-    num_nodes: tl.tensor,
+    width: tl.int64,
+    num_nodes: tl.int64,
     SHIFT: tl.constexpr,
     NODES: tl.constexpr,
 ) -> None:
@@ -121,7 +121,7 @@ def backward_affine_kernel(
 def _per_node(kernel: Any, moments: Tensor, **arguments: Any) -> Tensor:
     num_nodes = moments.shape[1]
     out = moments.new_empty(3, num_nodes)
-    tile = runtime.tile_for("nodes", num_nodes)
+    tile = runtime.tile_for("nodes", moments, num_nodes)
     runtime.launch(
         kernel,
         tile.grid(num_nodes, 1),
@@ -131,7 +131,7 @@ def _per_node(kernel: Any, moments: Tensor, **arguments: Any) -> Tensor:
         num_nodes=num_nodes,
         **arguments,
         NODES=tile.rows,
-        **tile.options(),
+        **tile.options,
     )
     return out
 

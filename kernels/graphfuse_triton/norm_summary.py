@@ -20,16 +20,17 @@ def summarize_kernel(
     moments: tl.tensor,
     records: tl.tensor,
     out: tl.tensor,
-    num_runs: tl.tensor,
-    num_items: tl.tensor,
+    num_runs: tl.int64,
+    num_items: tl.int64,
     bounds: tl.tensor,
-    span: tl.tensor,
+    skipped: tl.tensor,
+    span: tl.int64,
     ids: tl.tensor,
-    first_program: tl.tensor,
+    first_program: tl.int64,
     NODES: tl.constexpr,
 ) -> None:
     run = tl.program_id(0).to(tl.int64) + first_program
-    start, length = locate_run(run, num_runs, num_items, bounds, span)
+    start, length = locate_run(run, num_runs, num_items, span, bounds, skipped)
     total = tl.full((NODES,), 0, tl.float64)
     peak, ties, rows = total, total, total
     done = 0
@@ -70,18 +71,19 @@ def summarize_grad_kernel(
     records: tl.tensor,
     summary: tl.tensor,  # given to the last launch, whose runs are the groups
     out: tl.tensor,
-    num_runs: tl.tensor,
-    num_items: tl.tensor,
+    num_runs: tl.int64,
+    num_items: tl.int64,
     bounds: tl.tensor,
-    span: tl.tensor,
+    skipped: tl.tensor,
+    span: tl.int64,
     ids: tl.tensor,
-    first_program: tl.tensor,
+    first_program: tl.int64,
     gamma: tl.float64,
     SHIFT: tl.constexpr,
     NODES: tl.constexpr,
 ) -> None:
     run = tl.program_id(0).to(tl.int64) + first_program
-    start, length = locate_run(run, num_runs, num_items, bounds, span)
+    start, length = locate_run(run, num_runs, num_items, span, bounds, skipped)
     through_scale = tl.full((NODES,), 0, tl.float64)
     through_shift = through_scale
     done = 0
@@ -121,8 +123,10 @@ def _reduce(
 ) -> Tensor:
     """[G, fields]: run `kernel` over each level of runs, with the `last` arguments on the last."""
     num_nodes = moments.shape[1]
-    levels = group_runs(group_ids, num_groups, num_nodes, runtime.tuning.node_run)
-    tile = runtime.tile_for("nodes", num_nodes)
+    levels = group_runs(
+        group_ids, num_groups, num_nodes, runtime.tuning_on(moments.device).node_run
+    )
+    tile = runtime.tile_for("nodes", moments, num_nodes)
     records = None
     for runs in levels:
         out = moments.new_empty(runs.num_runs, fields, dtype=torch.float64)
@@ -137,7 +141,7 @@ def _reduce(
             **(last if runs is levels[-1] else dict.fromkeys(last)),
             **arguments,
             NODES=tile.rows,
-            **tile.options(),
+            **tile.options,
         )
         records = out
     return out

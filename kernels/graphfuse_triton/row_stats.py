@@ -24,6 +24,16 @@ def _finite_or_zero(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _store_per_row(
+    out: tl.tensor, value: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    """Stored as the first column of a tile, by the threads that hold it. For a store of shape [R],
+    Triton would first pass the values through shared memory."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    tl.store(out[:, None] + column, value[:, None], live[:, None] & (column == 0))
+
+
+@triton.jit
 def store_row_stats(
     stats: tl.tensor,
     value: tl.tensor,  # [R, C], slab `program_id(1)` of each row
@@ -41,12 +51,13 @@ def store_row_stats(
     slab = tl.program_id(1)
     inside = column < WIDTH
     if other is not None:
-        centered = load_rows(other, row, live, column, None, num_nodes, WIDTH)
+        centered = load_rows(other, row, live, column, WIDTH)
         centered -= tl.load(other_mean + row, live, 0.0)[:, None]
         first = tl.sum(tl.where(inside, value, 0.0), 1)
         second = tl.sum(tl.where(inside, value * centered, 0.0), 1)
         entry = stats + 3 * slab.to(tl.int64) * num_nodes + row
-        tl.store(entry + num_nodes + num_nodes, tl.sum(tl.where(inside, centered, 0.0), 1), live)
+        third = tl.sum(tl.where(inside, centered, 0.0), 1)
+        _store_per_row(entry + num_nodes + num_nodes, third, live, COLUMNS)
     else:
         # Averaging differences from the first element makes the mean of a constant row exact.
         pivot = _finite_or_zero(tl.sum(tl.where(column == slab * COLUMNS, value, 0.0), 1))
@@ -57,8 +68,8 @@ def store_row_stats(
         if WIDTH <= COLUMNS:
             second = _nstd(second, eps, WIDTH)
         entry = stats + 2 * slab.to(tl.int64) * num_nodes + row
-    tl.store(entry, first, live)
-    tl.store(entry + num_nodes, second, live)
+    _store_per_row(entry, first, live, COLUMNS)
+    _store_per_row(entry + num_nodes, second, live, COLUMNS)
     return first, second
 
 
@@ -67,7 +78,7 @@ def merge_slabs_kernel(
     slabs: tl.tensor,
     stats: tl.tensor,
     eps: tl.float64,
-    num_nodes: tl.tensor,
+    num_nodes: tl.int64,
     MOMENTS: tl.constexpr,
     SLABS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -118,7 +129,7 @@ def merge_slabs(slabs: Tensor, width: int, columns: int, eps: float | None) -> T
         return slabs
     num_nodes = slabs.shape[1]
     stats = slabs.new_empty(_fields(eps), num_nodes)
-    tile = runtime.tile_for("nodes", num_nodes)
+    tile = runtime.tile_for("nodes", slabs, num_nodes)
     runtime.launch(
         merge_slabs_kernel,
         tile.grid(num_nodes, 1),
@@ -132,7 +143,7 @@ def merge_slabs(slabs: Tensor, width: int, columns: int, eps: float | None) -> T
         WIDTH=width,
         COLUMNS=columns,
         NODES=tile.rows,
-        **tile.options(),
+        **tile.options,
     )
     return stats
 
@@ -144,7 +155,7 @@ def row_stats_kernel(
     other_mean: tl.tensor,
     stats: tl.tensor,
     eps: tl.float64,
-    num_nodes: tl.tensor,
+    num_nodes: tl.int64,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -152,7 +163,7 @@ def row_stats_kernel(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < num_nodes
-    value = load_rows(x, row, live, column, None, num_nodes, WIDTH)
+    value = load_rows(x, row, live, column, WIDTH)
     store_row_stats(
         stats, value, row, live, column, other, other_mean, eps, num_nodes, WIDTH, COLUMNS
     )
@@ -167,7 +178,7 @@ def row_stats(
 ) -> Tensor:
     """With `eps` the [2, N] moments of x, with `other` its [3, N] dot products."""
     num_nodes, width = x.shape
-    tile = runtime.tile_for("stream", num_nodes, width, x.element_size())
+    tile = runtime.tile_for("row_stats", x, num_nodes, width)
     grid = tile.grid(num_nodes, width)
     slabs = new_slab_stats(x, grid[1], eps)
     runtime.launch(
@@ -183,6 +194,6 @@ def row_stats(
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        **tile.options(),
+        **tile.options,
     )
     return merge_slabs(slabs, width, tile.columns, eps)

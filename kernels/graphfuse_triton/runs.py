@@ -13,8 +13,9 @@ class Runs(NamedTuple):
 
     num_runs: int
     num_items: int
-    bounds: Tensor | None = None  # int64 [num_runs + 1]; None for stretches of `span`
+    bounds: Tensor | None = None  # [num_runs + 1]; None for stretches of `span`
     span: int = 0
+    skipped: Tensor | None = None  # [num_runs]: the items before each stretch that are in none
     ids: Tensor | None = None  # the list; None for 0, 1, 2, ...
 
 
@@ -43,7 +44,12 @@ def group_runs(ids: Tensor | None, num_groups: int, num_nodes: int, span: int) -
 
 @triton.jit
 def locate_run(
-    run: tl.tensor, num_runs: tl.tensor, num_items: tl.tensor, bounds: tl.tensor, span: tl.tensor
+    run: tl.tensor,
+    num_runs: tl.tensor,
+    num_items: tl.tensor,
+    span: tl.tensor,
+    bounds: tl.tensor,
+    skipped: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The start and length of each `run`. Runs past the last are empty."""
     if bounds is not None:
@@ -51,5 +57,7 @@ def locate_run(
         end = tl.load(bounds + run + 1, run < num_runs, 0)
     else:
         start = run.to(tl.int64) * span
-        end = tl.maximum(start, tl.minimum(start + span, num_items))
+        if skipped is not None:
+            start += tl.load(skipped + run, run < num_runs, 0)
+        end = tl.where(run < num_runs, tl.minimum(start + span, num_items), start)
     return start, (end - start).to(tl.int32)

@@ -3,9 +3,10 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
+from triton import knobs
+from triton.runtime import driver
 
 from .config import (
     CUDA,
@@ -26,39 +29,123 @@ from .config import (
     padded_width,
 )
 
-INTERPRETED: bool = triton.knobs.runtime.interpret  # Triton decides as each kernel is defined
-tuning = INTERPRETER if INTERPRETED else ROCM if torch.version.hip else CUDA
+INTERPRETED: bool = knobs.runtime.interpret  # Triton decides as each kernel is defined
+
+# Triton's ordinary launch costs the host more than a small kernel costs the GPU. Going round it
+# relies on private names, so that is done only where the tests drive the real launcher.
+DIRECT_VERSIONS = ("3.4.", "3.6.", "3.9.")
+launches_directly = triton.__version__.startswith(DIRECT_VERSIONS) and not torch.version.hip
+
+_forced_tuning: Tuning | None = None
 _interpreter_lock = threading.Lock()
 
 
 @contextmanager
 def use_tuning(alternative: Tuning) -> Iterator[None]:
     """For sweeps and tests. Process-wide, because autograd runs backward on its own threads."""
-    global tuning
-    previous, tuning = tuning, alternative
+    global _forced_tuning
+    previous, _forced_tuning = _forced_tuning, alternative
     try:
         yield
     finally:
-        tuning = previous
+        _forced_tuning = previous
 
 
-def tile_for(work: Work, num_rows: int, width: int = 1, itemsize: int = 4) -> Tile:
-    return launch_config(work, num_rows, width, itemsize, tuning)
+def tuning_on(device: torch.device) -> Tuning:
+    return _forced_tuning or _default_tuning(device)
+
+
+@functools.cache
+def _default_tuning(device: torch.device) -> Tuning:
+    tuning = INTERPRETER if INTERPRETED else ROCM if torch.version.hip else CUDA
+    if INTERPRETED or device.type != "cuda":
+        return tuning
+    return tuning._replace(cache_bytes=torch.cuda.get_device_properties(device).L2_cache_size)
+
+
+def tile_for(work: Work, like: Tensor, num_rows: int, width: int = 1) -> Tile:
+    return launch_config(work, num_rows, width, like.element_size(), tuning_on(like.device))
+
+
+class _Declaration(NamedTuple):
+    """Which arguments choose among a kernel's compiled forms, and the forms met so far."""
+
+    in_order: Callable[[dict[str, Any]], tuple[Any, ...]]
+    constants: Callable[[dict[str, Any]], Hashable]
+    pointers: Callable[[dict[str, Any]], tuple[Tensor | None, ...]]
+    matrices: tuple[str, ...]
+    compiled: dict[Hashable, Any]
 
 
 def kernel(*matrices: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit`, specialised on constants and on the alignment of `matrices` alone.
+    """`triton.jit`, specialised on constants, on dtypes, and on the alignment of `matrices` alone.
 
     By default Triton also specialises on each integer and pointer, which would compile again for
-    an N that is 1 or a multiple of 16, or for a row of a [3, N] table.
+    an N that is 1 or a multiple of 16, or for a row of a [3, N] table. Annotate pointers as
+    `tl.tensor`, and numbers with their dtype.
     """
 
     def declare(function: Callable[..., None]) -> Any:
-        parameters = inspect.signature(function).parameters.values()
-        varying = [p.name for p in parameters if p.annotation is tl.tensor]
-        return triton.jit(function, do_not_specialize=[n for n in varying if n not in matrices])
+        kinds = {p.name: p.annotation for p in inspect.signature(function).parameters.values()}
+        constants = [name for name, kind in kinds.items() if kind is tl.constexpr]
+        pointers = [name for name, kind in kinds.items() if kind is tl.tensor]
+        varying = [name for name in kinds if name not in (*constants, *matrices)]
+        declared = triton.jit(function, do_not_specialize=varying)
+        declared.declaration = _Declaration(
+            itemgetter(*kinds),
+            itemgetter(*constants, "num_warps", "enable_fp_fusion"),
+            itemgetter(*pointers),
+            matrices,
+            {},
+        )
+        return declared
 
     return declare
+
+
+def launch(kernel: Any, grid: tuple[int, int], device: torch.device, **arguments: Any) -> None:
+    """Run `kernel` on the current stream of `device`."""
+    if INTERPRETED:
+        # The interpreter keeps its state in globals, and NumPy would warn about masked lanes.
+        with _interpreter_lock, np.errstate(all="ignore"):
+            kernel[grid](**arguments)
+        return
+    current = driver.active.get_current_device()
+    if device.index in (current, None):
+        _launch_here(kernel, grid, current, arguments)
+    else:
+        with torch.cuda.device(device):
+            _launch_here(kernel, grid, device.index, arguments)
+
+
+def _launch_here(kernel: Any, grid: tuple[int, int], gpu: int, arguments: dict[str, Any]) -> None:
+    hook = knobs.runtime.launch_enter_hook  # a profiler's: None, a function, or a chain of them
+    if not launches_directly or getattr(hook, "calls", hook):
+        kernel[grid](**arguments)
+        return
+    in_order, constants, pointers, matrices, compiled = kernel.declaration
+    form = (
+        gpu,
+        constants(arguments),
+        arguments.get("maxnreg"),
+        *[None if x is None else x.dtype for x in pointers(arguments)],
+        *[(x := arguments[name]) is None or x.data_ptr() % VECTOR_BYTES == 0 for name in matrices],
+    )
+    binary = compiled.get(form)
+    if binary is None:
+        compiled[form] = kernel[grid](**arguments)
+        return
+    stream, no_hooks = driver.active.get_current_stream(gpu), (None, None, None)
+    binary.run(
+        *grid, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *in_order(arguments)
+    )
+
+
+def launch_in_parts(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
+    """`launch` for any number of programs. The kernel adds `first_program` to its id."""
+    most = tuning_on(device).launch_programs
+    for first in range(0, programs, most):
+        launch(kernel, (min(programs - first, most), 1), device, first_program=first, **arguments)
 
 
 @functools.cache
@@ -74,24 +161,6 @@ def why_no_launch(device: torch.device) -> str | None:
             "library, a C compiler and Python's headers, such as Debian's gcc and python3-dev"
         )
     return None
-
-
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, **arguments: Any) -> None:
-    """Run `kernel` on the current stream of `device`."""
-    if INTERPRETED:
-        # The interpreter keeps its state in globals, and NumPy would warn about masked lanes.
-        with _interpreter_lock, np.errstate(all="ignore"):
-            kernel[grid](**arguments)
-    else:
-        with torch.cuda.device(device):
-            kernel[grid](**arguments)
-
-
-def launch_in_parts(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
-    """`launch` for any number of programs. The kernel adds `first_program` to its id."""
-    for first in range(0, programs, tuning.launch_programs):
-        grid = (min(programs - first, tuning.launch_programs),)
-        launch(kernel, grid, device, first_program=first, **arguments)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -18,16 +18,17 @@ def load_rows(
     row: tl.tensor,  # [R]
     live: tl.tensor,  # [R]
     column: tl.tensor,  # [1, C]
-    affine: tl.tensor,
-    num_nodes: tl.tensor,
     STRIDE: tl.constexpr,
+    affine: tl.tensor = None,
+    num_nodes: tl.tensor = None,
+    EVICT: tl.constexpr = None,
 ) -> tl.tensor:
     """(x[row, column] - center[row]) * scale[row] + offset[row] in float32 or float64.
 
     `affine` is [3, N], or None for x itself. Rows that are not `live` are exactly zero.
     """
     entry = x + row[:, None].to(tl.int64) * STRIDE + column
-    value = tl.load(entry, live[:, None] & (column < STRIDE), 0.0)
+    value = tl.load(entry, live[:, None] & (column < STRIDE), 0.0, eviction_policy=EVICT)
     if value.dtype != tl.float64:
         value = value.to(tl.float32)
     if affine is not None:
@@ -46,6 +47,7 @@ def store_rows(
     column: tl.tensor,  # [1, C]
     value: tl.tensor,  # [R, C]
     STRIDE: tl.constexpr,
+    EVICT: tl.constexpr = None,
 ) -> tl.tensor:
     """Round `value` to nearest, store it, and return it as stored."""
     if _INTERPRETED and out.dtype.element_ty == tl.bfloat16:
@@ -56,5 +58,5 @@ def store_rows(
     else:
         stored = value.to(out.dtype.element_ty)
     entry = out + row[:, None].to(tl.int64) * STRIDE + column
-    tl.store(entry, stored, live[:, None] & (column < STRIDE))
+    tl.store(entry, stored, live[:, None] & (column < STRIDE), eviction_policy=EVICT)
     return stored.to(value.dtype)

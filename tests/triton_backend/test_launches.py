@@ -3,18 +3,17 @@
 import pytest
 import torch
 import triton_cases as cases
-from torch.nn.functional import pad
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_map_only
 from triton_cases import CARD, DEVICE, Problem, recorded_launches
 
 import graphfuse as gf
+from gpu.l2_model import Gather
 from graphfuse import _synthetic
 from graphfuse._backends import triton as backend
 from graphfuse._primitives import Adjacency, Groups, Operator, Structure
 from graphfuse_triton import runtime
 from graphfuse_triton.config import ROCM
-from graphfuse_triton.layout import build_layouts
 from support import random_edges
 
 N, D, K = 203, 64, 5
@@ -111,9 +110,9 @@ def test_grids_hold_very_many_edges_and_graphs():
 @pytest.mark.parametrize("call", cases.CALLS)
 def test_nothing_is_read_back_once_the_layout_exists(call):
     # A meta tensor has no values, so whatever would wait for a GPU raises here.
-    layouts = build_layouts(Problem(3000, 1, torch.float32).structure.edges, 3000)
+    measured = dict(Problem(3000, 1, torch.float32).structure.memo)
     problem = Problem(3000, 47, torch.float32, "meta")
-    problem.structure.memo["triton"] = tree_map_only(torch.Tensor, lambda t: t.to("meta"), layouts)
+    problem.structure.memo.update(tree_map_only(torch.Tensor, lambda t: t.to("meta"), measured))
     with recorded_launches(run=False) as launches:
         results = call(backend, problem)
     assert launches
@@ -135,42 +134,25 @@ def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph, monkeyp
     assert [e.name for e in profiled.events() if e.name.removeprefix("aten::") in waits] == []
 
 
-def gather_work(launch):
-    """The edges of each program of one slab, and the edge slots that all their loops hold."""
-    arguments, programs = launch.arguments, launch.grid[0]
-    rows, neighbours = arguments["ROWS"], arguments["NEIGHBOURS"]
-    lengths = arguments["row_bounds" if launch.name == "step_kernel" else "bounds"].diff()
-    tiles = pad(lengths, (0, -len(lengths) % (rows * programs))).view(-1, programs, rows)
-    iterations = (tiles.amax(2) + neighbours - 1) // neighbours
-    return tiles.sum((0, 2)), int(iterations.sum()) * rows * neighbours
-
-
-def balance(structure, width, dtype):
-    """For a step: the busiest program against its launch's mean, and the share of useful lanes."""
+def gathers(structure, width, dtype):
+    """The launches of one step, as the model sees them."""
     ones = torch.ones(structure.num_nodes)
     operator = Operator(Adjacency(structure), False, 1.0, ones, ones, ones)
     with recorded_launches(run=False) as launches:
         backend.step(operator, torch.empty(structure.num_nodes, width, dtype=dtype, device="meta"))
-    edges, slots = zip(*map(gather_work, launches), strict=True)
-    assert sum(int(e.sum()) for e in edges) == structure.edges.shape[1]
-    busiest = max(float(e.max() / e.double().mean()) for e in edges)
-    columns = launches[-1].grid[1] * launches[-1].arguments["COLUMNS"]
-    return busiest, structure.edges.shape[1] * width / (sum(slots) * columns)
+    return [Gather(launch.grid, launch.arguments) for launch in launches], launches[-1]
 
 
 @pytest.mark.parametrize("generate", [_synthetic.arxiv_like, _synthetic.web_like])
 def test_work_is_even_on_long_tailed_graphs(generate):
     edges = generate().int()
     structure = Structure(edges, int(edges.max()) + 1)
+    backend.prepare(structure)
     for width in (7, 40, 47, 112, 256, 1433):
         for dtype in (torch.float32, torch.bfloat16):
-            busiest, useful = balance(structure, width, dtype)
-            assert busiest <= 4
-            assert useful >= 0.5
-
-
-def test_a_symmetric_graph_is_laid_out_once():
-    edges = _synthetic.cora_like(0.1).int()
-    forward, backward = build_layouts(edges, int(edges.max()) + 1)
-    assert backward.sources is forward.sources
-    assert torch.equal(edges[1, backward.edge_ids], edges[0, forward.edge_ids])
+            launches, step = gathers(structure, width, dtype)
+            work = [launch.program_edges() for launch in launches]
+            assert sum(programs.sum() for programs in work) == edges.shape[1]
+            assert all(programs.max() <= 4 * programs.mean() for programs in work)
+            lanes = sum(launch.slots() for launch in launches) * step.arguments["COLUMNS"]
+            assert edges.shape[1] * width >= 0.5 * lanes * step.grid[1]

@@ -11,7 +11,7 @@ from graphfuse._primitives import Adjacency, Groups, MomentsOf, Operator, Struct
 from graphfuse_triton import runtime
 from support import assert_close
 
-TUNINGS = {"default": runtime.tuning, "miniature": MINIATURE}
+TUNINGS = {"default": runtime.tuning_on(torch.device(DEVICE)), "miniature": MINIATURE}
 
 
 @pytest.fixture(autouse=True)

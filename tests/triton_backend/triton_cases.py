@@ -44,11 +44,12 @@ MINIATURE = CARD._replace(
     neighbours=4,
     cache_bytes=8192,
     piece=8,
-    min_programs=2,
-    max_programs=2,
+    small_edges=64,
+    window=32,
     launch_programs=3,
     widest=64,
     stream_threads=64,
+    stats_elements=16,
     column_run=8,
     node_run=16,
 )
@@ -71,6 +72,8 @@ class Problem:
         edges[1, : num_nodes // 2] = 0
         edges[0, -(num_nodes // 2) :] = num_nodes // 3
         self.structure = Structure(edges.to(device, torch.int32), num_nodes)
+        if device != "meta":
+            _backends.load("triton").prepare(self.structure)
         self.weight = draw(edges.shape[1])
         self.x, self.h, self.grad = (draw(num_nodes, width, dtype=dtype) for _ in range(3))
         self.affine, self.vectors = draw(3, num_nodes), draw(5, num_nodes, low=0.1)

@@ -18,13 +18,12 @@ from .._primitives import (
 
 try:
     from graphfuse_triton import edges as edge_kernels
-    from graphfuse_triton import gather, norm_affine, norm_summary, runtime
+    from graphfuse_triton import gather, layout, norm_affine, norm_summary, runtime
     from graphfuse_triton.affine import apply_affine
     from graphfuse_triton.iterate import iterate as run_iteration
-    from graphfuse_triton.layout import Layout, build_layouts
     from graphfuse_triton.row_stats import row_stats
-    from graphfuse_triton.step import Epilogue, Matrix
-    from graphfuse_triton.step import step as run_step
+    from graphfuse_triton.step import Epilogue
+    from graphfuse_triton.step import fused_step as run_step
 except (ImportError, AttributeError) as error:  # an older Triton lacks attributes that we use
     raise ImportError(
         f"the triton back end needs Triton 3.6 or later ({error}). GPU builds of torch bring the "
@@ -45,9 +44,18 @@ def check_device(device: torch.device) -> None:
         raise RuntimeError(problem)
 
 
-def _layouts(structure: Structure) -> tuple[Layout, Layout]:
+def _lengths(structure: Structure) -> list[layout.Lengths]:
+    edges, size = structure.edges, structure.num_nodes
     return structure.memo.remember(
-        "triton", lambda: build_layouts(structure.edges, structure.num_nodes)
+        "triton", lambda: layout.measure(edges, size, size, runtime.tuning_on(edges.device))
+    )
+
+
+def _layout(structure: Structure, transposed: bool) -> layout.Layout:
+    sources, targets = structure.edges.unbind()[:: -1 if transposed else 1]
+    return structure.memo.remember(
+        ("triton layout", transposed),
+        lambda: layout.small_layout(sources, targets, _lengths(structure)[transposed]),
     )
 
 
@@ -57,7 +65,7 @@ def _ordered_weight(adjacency: Adjacency, transposed: bool) -> Tensor | None:
         return None
 
     def build() -> Tensor:
-        return weight.detach().index_select(0, _layouts(adjacency.structure)[transposed].edge_ids)
+        return weight.detach().index_select(0, _layout(adjacency.structure, transposed).edge_ids)
 
     if not weight.is_cuda:
         return adjacency.memo.remember(("triton", transposed), build)
@@ -68,26 +76,24 @@ def _ordered_weight(adjacency: Adjacency, transposed: bool) -> Tensor | None:
     return adjacency.memo.remember(("triton", transposed, stream), build)
 
 
-def _matrix(operator: Operator) -> Matrix:
-    return Matrix(
-        _layouts(operator.adjacency.structure)[operator.transposed],
-        _ordered_weight(operator.adjacency, operator.transposed),
-        operator.gain,
-        operator.row_scale,
-        operator.col_scale,
-        operator.diagonal,
-        operator.left,
-        operator.right,
-        operator.groups.ids,
+def _matrix(operator: Operator) -> tuple[Operator, layout.Layout, Tensor | None]:
+    adjacency, transposed = operator.adjacency, operator.transposed
+    return (
+        operator,
+        _layout(adjacency.structure, transposed),
+        _ordered_weight(adjacency, transposed),
     )
 
 
 def prepare(structure: Structure) -> None:
-    _layouts(structure)
+    lengths, tuning = _lengths(structure), runtime.tuning_on(structure.edges.device)
+    if structure.edges.shape[1] >= tuning.small_edges:
+        for transposed, built in enumerate(layout.large_layouts(structure.edges, lengths, tuning)):
+            structure.memo["triton layout", bool(transposed)] = built
 
 
 def degrees(adjacency: Adjacency) -> Tensor:
-    counts = _layouts(adjacency.structure)[0].degree.double()
+    counts = _lengths(adjacency.structure)[0].degree.double()
     if adjacency.weight is None or len(counts) == 0:
         return counts
     ones = torch.ones_like(counts)
@@ -98,7 +104,7 @@ def degrees(adjacency: Adjacency) -> Tensor:
 def iterate(
     operator: Operator, x: Tensor, coefficients: Sequence[float], eps: float | None
 ) -> StepResult:
-    return StepResult(*run_iteration(_matrix(operator), x, coefficients, eps))
+    return StepResult(*run_iteration(*_matrix(operator), x, coefficients, eps))
 
 
 def step(
@@ -119,7 +125,7 @@ def step(
         fused = Epilogue(other=epilogue.x, other_mean=epilogue.mean)
     out = torch.empty_like(z) if out is None else out
     stats, centered_sums = run_step(
-        _matrix(operator),
+        *_matrix(operator),
         runtime.aligned(z),
         out,
         z.shape[1],
