@@ -1,0 +1,87 @@
+"""Every private name of graphfuse and of Triton that this folder relies on."""
+
+import importlib
+import pkgutil
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import triton
+
+import graphfuse as gf
+import graphfuse_triton
+from graphfuse._backends import triton as backend
+from graphfuse_triton import runtime
+from graphfuse_triton.config import CUDA
+
+# None of these changes the shape of a tile. They send a graph of a few hundred nodes down the
+# paths that a card takes only for a large one.
+TUNINGS = {
+    "small graph": CUDA,
+    "large graph": CUDA._replace(
+        cache_bytes=100_000,  # wide rows are gathered in column slabs
+        piece=32,  # hubs are cut
+        min_programs=3,
+        max_programs=5,  # a program takes several tiles
+        launch_programs=2,  # launches come in parts
+        node_run=128,  # sums over nodes have two levels
+    ),
+}
+
+# For `struct`, by the names that Triton's signatures use.
+SCALAR_FORMATS = {
+    "i1": "?",
+    "u1": "?",
+    "i32": "i",
+    "u32": "I",
+    "i64": "q",
+    "u64": "Q",
+    "fp32": "f",
+    "fp64": "d",
+}
+
+
+def tuned_for(name):
+    return runtime.use_tuning(TUNINGS[name])
+
+
+@contextmanager
+def triton_on_cpu_tensors():
+    """Selects the Triton back end and has it accept CPU tensors."""
+    if runtime.INTERPRETED:
+        raise RuntimeError("the kernels were defined for the interpreter: set TRITON_INTERPRET=0")
+    with patch.object(backend, "check_device", lambda device: None), gf.use_backend("triton"):
+        yield
+
+
+def current_launch():
+    return runtime.launch
+
+
+def launching(launch):
+    """Sends every launch to `launch(kernel, grid, device, **arguments)`."""
+    return patch.object(runtime, "launch", launch)
+
+
+def all_kernels():
+    """The Python function of each `*_kernel` in the package."""
+    modules = pkgutil.walk_packages(graphfuse_triton.__path__, "graphfuse_triton.")
+    return {
+        value.fn
+        for module in [graphfuse_triton, *(importlib.import_module(m.name) for m in modules)]
+        for name, value in vars(module).items()
+        if name.endswith("_kernel") and isinstance(value, triton.JITFunction)
+    }
+
+
+def triton_driver(driver):
+    """Unlike `set_active`, can be undone on a machine where Triton finds no driver of its own."""
+    config = triton.runtime.driver
+    return patch.object(config, "_active" if hasattr(config, "_active") else "active", driver)
+
+
+def passed_arguments(compiled, arguments):
+    """(name, Triton's type, value) of each argument that was not compiled into the kernel."""
+    defaults = {p.name: p.default for p in compiled.src.fn.params if p.has_default}
+    values = defaults | arguments
+    signature = compiled.src.signature.items()
+    return [(name, kind, values[name]) for name, kind in signature if kind != "constexpr"]
