@@ -1,0 +1,85 @@
+"""The public functions on the code that Triton compiles for a card, against float64."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import compiled_cases as cases
+import emulator
+import hooks
+import pytest
+import torch
+from torch import bfloat16, float16, float32, float64
+
+from support import check_against_reference
+
+
+class Case(NamedTuple):
+    call: Callable
+    width: int
+    dtype: torch.dtype
+    tuning: str
+
+    def __str__(self):
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.call.__name__}-{self.width}-{dtype}-{self.tuning.split()[0]}"
+
+
+# Nearly all of the time goes to Triton, about a second for each distinct kernel, so the targets
+# divide the widths and dtypes between them. Cases that share both share kernels too.
+SPREAD = {
+    "sm_90": [
+        Case(cases.every_step_repulsion, 256, float32, "large graph"),
+        Case(cases.learnable_weights, 47, bfloat16, "large graph"),
+        Case(cases.edge_dropout, 7, float32, "small graph"),
+        Case(cases.resnorm, 256, float32, "small graph"),
+        Case(cases.gcn_plus, 64, float32, "small graph"),
+        Case(cases.last_step, 40, float16, "small graph"),
+        Case(cases.resnorm_unshifted_batch, 3, float64, "large graph"),
+        Case(cases.node_stats, 47, bfloat16, "small graph"),
+    ],
+    "sm_80": [
+        Case(cases.resnorm, 1433, float32, "large graph"),
+        Case(cases.learnable_weights, 7, float32, "large graph"),
+        Case(cases.edge_dropout, 7, float32, "small graph"),
+        Case(cases.every_step_repulsion_batch, 21, float64, "large graph"),
+        Case(cases.every_step, 128, bfloat16, "small graph"),
+        Case(cases.repulsion, 112, float16, "large graph"),
+        Case(cases.gcn_plus, 1, float32, "small graph"),
+    ],
+}
+
+
+@functools.cache
+def check(target, case):
+    """Returns the kernels that ran."""
+    executed = set()
+    for reverse in (False, True):
+        torch.manual_seed(0)
+        with emulator.gpu(target, reverse=reverse) as gpu, hooks.tuned_for(case.tuning):
+            check_against_reference(*case.call(cases.problem(case.width, case.dtype)))
+        executed.update(gpu.executed)
+    return executed
+
+
+@pytest.mark.parametrize(
+    ("target", "case"), [(target, case) for target in SPREAD for case in SPREAD[target]], ids=str
+)
+def test_matches_float64_whichever_program_runs_first(target, case):
+    assert check(target, case)
+
+
+@pytest.mark.parametrize("target", SPREAD)
+def test_every_kernel_is_executed(target):
+    """Runs the cases that this process has not run, since other workers may have had them."""
+    missing = hooks.all_kernels()
+    assert missing
+    for case in SPREAD[target]:
+        if missing:
+            missing -= check(target, case)
+    assert not missing, f"add a case to SPREAD that runs {sorted(f.__name__ for f in missing)}"
+
+
+def test_fresh_memory_is_nan():
+    assert torch.empty_like(torch.zeros(9)).isnan().all()
+    assert torch.zeros(9).new_empty(9).isnan().all()
