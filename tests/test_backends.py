@@ -1,5 +1,6 @@
 """Choosing a back end, and what importing the package costs."""
 
+import inspect
 import subprocess
 import sys
 
@@ -50,8 +51,11 @@ def test_a_fast_back_end_does_all_the_work_itself(backend, device, monkeypatch):
     """Backward too, although it runs outside the block that chose the back end."""
     others = [_formulas] + [_backends.load("torch")] * (backend != "torch")
     for module in others:
-        for name in ("iterate", "step", "resnorm", "node_stats", "moments", "affine", "row_dots"):
-            monkeypatch.setattr(module, name, None, raising=False)
+        functions = inspect.getmembers(module, inspect.isfunction)
+        own = [name for name, function in functions if function.__module__ == module.__name__]
+        assert own, f"{module.__name__} holds no function to take away"
+        for name in own:
+            monkeypatch.delattr(module, name)
     x, edges = features(20, 4, device=device).requires_grad_(), random_edges(20, 50, device=device)
     y = gf.gcn_plus_resnorm(gf.gcn_plus_resnorm(x, edges, K=2), edges, K=2, every_step=True)
     with gf.use_backend("torch"):

@@ -123,7 +123,6 @@ def test_panels_shared_between_threads_or_not(set_threads):
         assert_close(gf.gcn_plus(x, graph, K=3), expected)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_kernel_releases_the_gil():
     from graphfuse._backends.cpp import native
 
@@ -141,6 +140,7 @@ def test_a_kernel_releases_the_gil():
         other.join()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_failed_allocation_raises_and_the_process_lives():
     script = """
         import resource, torch, graphfuse as gf

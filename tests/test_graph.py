@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import pickle
 
 import pytest
@@ -122,14 +123,14 @@ def test_options_of_the_wrong_form_are_refused(api):
 
 
 def test_a_graph_is_a_snapshot(device):
-    edges, weight = EDGES.to(device, copy=True), WEIGHT.to(device, copy=True)
-    graph = gf.Graph(edges.int(), weight, num_nodes=N)
+    edges, weight = EDGES.to(device, torch.int32), WEIGHT.to(device, copy=True)
+    graph = gf.Graph(edges, weight, num_nodes=N)  # which needs no conversion, and so no copy
     other = graph.with_weights(weight)
     edges.zero_()
     weight.zero_()
     assert (graph.num_edges, graph.to(device)) == (E, graph)
-    for snapshot in (graph, other):
-        assert_close(gf.propagate(torch.eye(N, device=device), snapshot), dense_sym(WEIGHT))
+    for api, snapshot in itertools.product((gf, gf.reference), (graph, other)):
+        assert_close(api.propagate(torch.eye(N, device=device), snapshot), dense_sym(WEIGHT))
 
 
 def through_torch_save(graph):

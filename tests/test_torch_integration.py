@@ -336,7 +336,6 @@ def test_torchscript_is_refused(build):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_traced_program_refuses_inputs_that_do_not_fit():
     x, edges, weight, batch = features(N, D), random_edges(N, E), torch.rand(E), torch.arange(N) % 2
     layer = torch.jit.trace(gf.FusedGCNPlus(2), (x, edges, weight))
@@ -356,6 +355,7 @@ def test_a_traced_program_refuses_inputs_that_do_not_fit():
             call()
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 def test_a_jit_trace_does_not_freeze_the_graph():
     model, x, edges = Model(), sample(), random_edges(N, E)
     traced = torch.jit.trace(model, (x, edges))
