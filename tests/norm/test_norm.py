@@ -1,3 +1,5 @@
+"""node_stats and resnorm against the reference."""
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck

@@ -1,3 +1,5 @@
+"""propagate, gcn_plus and their kin against the reference."""
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck

@@ -1,0 +1,9 @@
+"""No test here sees what another compiled."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()

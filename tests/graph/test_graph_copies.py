@@ -1,0 +1,40 @@
+"""Copies and pickles carry no layout."""
+
+import copy
+import io
+import pickle
+
+import torch
+
+import graphfuse as gf
+from support import assert_close, random_edges
+from training_cases import E, N, with_gradient
+
+
+def test_a_module_that_has_run_is_copied_saved_and_moved_without_its_caches(x):
+    def build():
+        return gf.FusedGCNPlus(2, norm=gf.FusedResNorm(track_running_stats=True)).double()
+
+    module, edges = build(), random_edges(N, 5000)
+    size = len(pickle.dumps(module))
+    module(x, edges)
+    assert len(pickle.dumps(module)) < size + 100
+    file, restored = io.BytesIO(), build()
+    torch.save(module.state_dict(), file)
+    restored.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    expected = module.eval()(x, edges)
+    for clone in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), restored):
+        assert torch.equal(clone.eval()(x, edges), expected)
+    assert_close(module.to(torch.float32)(x.float(), edges), expected)
+
+
+def test_a_graph_that_has_run_is_copied_and_saved_without_its_layout(x):
+    graph = gf.Graph(random_edges(N, E), torch.rand(E) + 0.5, num_nodes=N, normalization="rw")
+    size = len(pickle.dumps(graph))
+    expected = with_gradient(x, graph)
+    assert len(pickle.dumps(graph)) < size + 100
+    file = io.BytesIO()
+    torch.save(graph, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    for clone in (copy.deepcopy(graph), copy.copy(graph), loaded, graph.to("cpu")):
+        assert torch.equal(with_gradient(x, clone), expected)
