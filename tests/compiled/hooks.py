@@ -1,8 +1,8 @@
 """Every private name of graphfuse and of Triton that this folder relies on."""
 
 import importlib
-import pkgutil
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import triton
@@ -64,10 +64,12 @@ def launching(launch):
 
 def all_kernels():
     """The Python function of each `*_kernel` in the package."""
-    modules = pkgutil.walk_packages(graphfuse_triton.__path__, "graphfuse_triton.")
+    root = Path(graphfuse_triton.__file__).parent
+    paths = [path.relative_to(root.parent).with_suffix("") for path in root.rglob("*.py")]
+    modules = [importlib.import_module(".".join(p.parts).removesuffix(".__init__")) for p in paths]
     return {
         value.fn
-        for module in [graphfuse_triton, *(importlib.import_module(m.name) for m in modules)]
+        for module in modules
         for name, value in vars(module).items()
         if name.endswith("_kernel") and isinstance(value, triton.JITFunction)
     }
