@@ -53,6 +53,10 @@ def triton_on_cpu_tensors():
         yield
 
 
+def declare_kernel(*matrices):
+    return runtime.kernel(*matrices)
+
+
 def current_launch():
     return runtime.launch
 

@@ -7,7 +7,6 @@ import hooks
 import null_driver
 import pytest
 import torch
-import triton
 import triton.language as tl
 
 import graphfuse as gf
@@ -75,14 +74,14 @@ def test_each_launch_arrives_as_asked(driver, call, width, dtype, tuning):
             assert before < forward < driver.launches
 
 
-@triton.jit
-def _scalars(out, whole, real: tl.float64):
-    tl.store(out, whole + real)
+@hooks.declare_kernel("out")
+def _scalars(x: tl.tensor, out: tl.tensor, whole: tl.int64, real: tl.float64):
+    tl.store(out, whole + real if x is None else tl.load(x))
 
 
-def launch_scalars(launch, out, whole=5):
+def launch_scalars(launch, out, x=None, whole=5):
     options = {"num_warps": 2, "enable_fp_fusion": False}
-    launch(_scalars, (3, 2), out.device, out=out, whole=whole, real=0.1, **options)
+    launch(_scalars, (3, 2), out.device, x=x, out=out, whole=whole, real=0.1, **options)
 
 
 def test_a_new_type_or_alignment_gets_its_own_kernel(driver):
@@ -92,6 +91,7 @@ def test_a_new_type_or_alignment_gets_its_own_kernel(driver):
         launch_scalars(launch, out)
         launch_scalars(launch, out[1:])
         launch_scalars(launch, out.double())
+        launch_scalars(launch, out, x=out)
         launch_scalars(launch, out, whole=-(2**40) - 1)
 
 
