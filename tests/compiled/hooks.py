@@ -20,8 +20,8 @@ TUNINGS = {
     "large graph": CUDA._replace(
         cache_bytes=100_000,  # wide rows are gathered in column slabs
         piece=32,  # hubs are cut
-        min_programs=3,
-        max_programs=5,  # a program takes several tiles
+        small_edges=0,  # rows are sorted by length
+        window=256,  # in several windows
         launch_programs=2,  # launches come in parts
         node_run=128,  # sums over nodes have two levels
     ),
