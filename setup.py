@@ -11,6 +11,20 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
+NEEDS_OPENMP = "#include <omp.h>\nint probe() { return omp_get_thread_num(); }\n"
+NAMES_X86 = '#ifdef __x86_64__\nconst char* probe = "built for x86-64";\n#endif\n'
+
+
+def plan_jobs(sources: list[str], isas: list[str]) -> list[tuple[str, str]]:
+    """Each source with its instruction set ("" for plain code), the slowest to compile first.
+
+    A *.simd.cpp file is compiled once for each set: see csrc/core/simd.h. Such files take far
+    longer than the others, and among them size is a fair guide.
+    """
+    by_size = sorted(sources, key=os.path.getsize, reverse=True)
+    simd = [source for source in by_size if source.endswith(".simd.cpp")]
+    plain = [(source, "") for source in by_size if source not in simd]
+    return [(source, isa) for source in simd for isa in isas] + plain
 
 
 class BuildKernels(build_ext):
@@ -22,32 +36,43 @@ class BuildKernels(build_ext):
         return []
 
     def build_extension(self, ext: Extension) -> None:
-        openmp = ["-fopenmp"] if self.has_openmp() else []
+        # Apple's Clang has no OpenMP; the kernels then run on one thread.
+        openmp = ["-fopenmp"] if self.probe(NEEDS_OPENMP, "-fopenmp") else []
+        # The compiler is asked, since it may build for a machine other than this one.
+        is_x86 = b"built for x86-64" in self.probe(NAMES_X86)
+        isas = ["AVX512", "AVX2", "BASELINE"] if is_x86 else ["BASELINE"]
 
-        def compile_one(source: str) -> list[str]:
+        def compile_one(job: tuple[str, str]) -> list[str]:
+            source, isa = job
             return self.compiler.compile(
-                [source], self.build_temp, include_dirs=["csrc"], extra_postargs=FLAGS + openmp
+                [source],
+                os.path.join(self.build_temp, isa.lower()),
+                macros=[(f"GRAPHFUSE_{isa}", None)] if isa else [],
+                include_dirs=["csrc"],
+                extra_postargs=FLAGS + openmp,
             )
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = [name for names in pool.map(compile_one, ext.sources) for name in names]
+            compiled = list(pool.map(compile_one, plan_jobs(ext.sources, isas)))
+        # The linker keeps the first copy of an inline function, so plain code leads.
+        objects = [name for names in reversed(compiled) for name in names]
         self.compiler.link_shared_object(
             objects, self.get_ext_fullpath(ext.name), extra_postargs=openmp, target_lang="c++"
         )
 
-    def has_openmp(self) -> bool:
-        """Apple's Clang has none; the kernels then run on one thread."""
+    def probe(self, code: str, *flags: str) -> bytes:
+        """The library built from `code`, or nothing if that fails."""
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.cpp")
-            probe.write_text("#include <omp.h>\nint probe() { return omp_get_thread_num(); }\n")
+            probe.write_text(code)
             try:
-                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=list(flags))
                 self.compiler.link_shared_object(
-                    objects, f"{probe}.so", extra_postargs=["-fopenmp"], target_lang="c++"
+                    objects, f"{probe}.so", extra_postargs=list(flags), target_lang="c++"
                 )
             except CCompilerError:
-                return False
-        return True
+                return b""
+            return Path(f"{probe}.so").read_bytes()
 
 
 class AnyPythonWheel(bdist_wheel):

@@ -8,6 +8,10 @@ if not torch.cuda.is_available():
 
 import graphfuse as gf
 from graphfuse import _backends
+from graphfuse._ops.propagate import cpp_plan
+from support import poison_allocations
+
+poison_allocations()
 
 # CI sets this, so that a back end that fails to load cannot pass as a skip.
 REQUIRE_BACKENDS = os.getenv("GRAPHFUSE_REQUIRE_BACKENDS") == "1"
@@ -46,13 +50,12 @@ def cpp():
 @pytest.fixture
 def force_plan(monkeypatch, cpp):
     """force_plan(**fields) makes the C++ back end use that Plan, whatever the sizes."""
-    from graphfuse._backends.cpp import plan
 
     def force(**fields):
-        def choose(num_nodes, num_edges, row_bytes, steps, caches):
-            return plan.Plan(renumber=steps > 1, **fields)
+        def choose(size, num_edges, row_bytes, steps, caches):
+            return cpp_plan.Plan(renumber=steps > 1, **fields)
 
-        monkeypatch.setattr(plan, "choose", choose)
+        monkeypatch.setattr(cpp_plan, "choose", choose)
 
     return force
 
@@ -60,18 +63,6 @@ def force_plan(monkeypatch, cpp):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def _unwritten_memory_is_nan(monkeypatch):
-    """Fills what the library allocates with NaN, so that an element that no kernel wrote shows."""
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(like, shape, dtype=None):
-        out = new_empty(like, shape, dtype=dtype)
-        return out.fill_(torch.nan) if out.is_floating_point() else out
-
-    monkeypatch.setattr("graphfuse._memory.empty", poisoned)
 
 
 def pytest_runtest_setup(item):

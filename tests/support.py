@@ -1,10 +1,12 @@
 """Inputs and comparisons that the tests share."""
 
 import functools
+import sys
 
 import torch
 
 import graphfuse as gf
+from graphfuse import _memory
 
 # Relative RMS error against float64. The worst error may be four times as large.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -127,3 +129,16 @@ def _jittered(x, dtype, generator):
     size = torch.finfo(dtype).eps / 4 + torch.finfo(wide).eps
     noise = torch.randn(x.shape, generator=generator, dtype=torch.float64).to(x.device)
     return (x.double() * (1 + size * noise)).to(wide)
+
+
+def poison_allocations():
+    """Fills what the library allocates with NaN, so that an element that no kernel wrote shows."""
+    allocate = _memory.empty
+
+    def poisoned(*arguments, **options):
+        out = allocate(*arguments, **options)
+        return out.fill_(torch.nan) if out.is_floating_point() else out
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("graphfuse.") and vars(module).get("empty") is allocate:
+            module.empty = poisoned

@@ -1,5 +1,6 @@
 """Choosing a back end, and what importing the package costs."""
 
+import importlib
 import inspect
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import graphfuse as gf
-from graphfuse import _backends, _formulas
+from graphfuse import _backends
 from support import features, random_edges
 
 
@@ -49,8 +50,10 @@ def test_a_graph_is_built_where_the_chosen_back_end_cannot_run(monkeypatch, cpp)
 
 def test_a_fast_back_end_does_all_the_work_itself(backend, device, monkeypatch):
     """Backward too, although it runs outside the block that chose the back end."""
-    others = [_formulas] + [_backends.load("torch")] * (backend != "torch")
-    for module in others:
+    others = ["_ops.norm.reference", "_ops.propagate.reference"]
+    if backend != "torch":
+        others += ["_ops.norm.plain", "_ops.propagate.plain", "_graph.plain"]
+    for module in [importlib.import_module(f"graphfuse.{name}") for name in others]:
         functions = inspect.getmembers(module, inspect.isfunction)
         own = [name for name, function in functions if function.__module__ == module.__name__]
         assert own, f"{module.__name__} holds no function to take away"

@@ -1,5 +1,6 @@
 """Every layout and instruction set of the C++ back end, forced at small sizes."""
 
+import ctypes
 import subprocess
 import sys
 import textwrap
@@ -24,11 +25,11 @@ PLANS = {
 
 @pytest.fixture(params=["baseline", "avx2", "avx512"])
 def isa(request, monkeypatch, cpp):
-    from graphfuse._backends.cpp import native
+    from graphfuse._backends import cpp as library
 
-    if request.param not in native.SUPPORTED_ISAS:
+    if request.param not in library.SUPPORTED_ISAS:
         pytest.skip(f"this processor lacks {request.param}")
-    monkeypatch.setattr(native, "isa", request.param)
+    monkeypatch.setattr(library, "isa", library.ISAS.index(request.param))
 
 
 @pytest.fixture(params=PLANS)
@@ -99,20 +100,23 @@ def test_bits_do_not_depend_on_the_thread_count(forced_plan, set_threads, dtype,
     [(130_000, 80_000_000, True), (4_000, 2_000_000, True), (170_000, 2_300_000, False)],
 )
 def test_only_dense_graphs_are_blocked(num_nodes, num_edges, blocked):
-    from graphfuse._backends.cpp import plan
+    from graphfuse._ops.propagate import cpp_plan as plan
 
-    chosen = plan.choose(num_nodes, num_edges, 1024, 10, plan.Caches(32 << 10, 512 << 10))
+    chosen = plan.choose(
+        (num_nodes, num_nodes), num_edges, 1024, 10, plan.Caches(32 << 10, 512 << 10)
+    )
     assert bool(chosen.block_rows) == blocked
 
 
 @pytest.mark.parametrize("bad_id", [-1, 4, 2**31 - 1])
 @pytest.mark.parametrize("block_rows", [0, 2])
 def test_the_builder_checks_ids_itself(bad_id, block_rows):
-    from graphfuse._backends.cpp import layouts, native
+    from graphfuse._graph.cpp import NativeLayout
+    from graphfuse._graph.structure import Structure
 
     edges = torch.tensor([[0, 1], [2, bad_id]], dtype=torch.int32)
     with pytest.raises(ValueError, match="out of range"):
-        layouts.Layout(layouts.edge_list(edges, 4), native.LayoutOptions(block_rows))
+        NativeLayout(Structure(edges, (4, 4)), False, block_rows, 0, 0, 0)
 
 
 def test_panels_shared_between_threads_or_not(set_threads):
@@ -124,17 +128,17 @@ def test_panels_shared_between_threads_or_not(set_threads):
 
 
 def test_a_kernel_releases_the_gil():
-    from graphfuse._backends.cpp import native
+    from graphfuse._ops.norm.cpp import _moments
 
     x, out, asked, answered = torch.ones(4096, 256), torch.empty(2, 4096), threading.Event(), []
-    arguments = native.context(*x.shape, x.dtype), x.data_ptr(), 0.0, out.data_ptr()
+    arguments = x.shape, x.dtype, x, 0.0, out
     other = threading.Thread(target=lambda: answered.append(asked.wait()))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)  # so that the other thread runs only if this one lets it
     try:
         other.start()
         asked.set()
-        assert any(native.moments(*arguments) or answered for _ in range(5000))
+        assert any(_moments(*arguments) or answered for _ in range(5000))
     finally:
         sys.setswitchinterval(interval)
         other.join()
@@ -163,3 +167,15 @@ def test_a_failed_allocation_raises_and_the_process_lives():
         "graphfuse's C++ kernels could not allocate their working memory",
         "1.0",
     ]
+
+
+def test_a_struct_that_differs_from_the_librarys_is_refused(cpp):
+    from graphfuse._backends.cpp import check_size
+    from graphfuse._ops.propagate.cpp import NativeOperator
+
+    class Longer(ctypes.Structure):
+        _fields_ = (*NativeOperator._fields_, ("more", ctypes.c_int64))
+
+    check_size(NativeOperator, "operator_bytes")
+    with pytest.raises(ImportError, match=r"another Longer struct.*reinstall"):
+        check_size(Longer, "operator_bytes")

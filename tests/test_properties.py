@@ -69,7 +69,8 @@ def any_tuned_path(backend, draw):
     if backend != "cpp":
         yield
         return
-    from graphfuse._backends.cpp import native, plan
+    from graphfuse._backends import cpp
+    from graphfuse._ops.propagate import cpp_plan as plan
 
     chosen = plan.Plan(
         block_rows=draw(st.sampled_from([0, 0, 1, 7, 64])),
@@ -79,7 +80,7 @@ def any_tuned_path(backend, draw):
     )
     with (
         mock.patch.object(plan, "choose", lambda n, e, b, k, c: chosen._replace(renumber=k > 1)),
-        mock.patch.object(native, "isa", draw(st.sampled_from(native.SUPPORTED_ISAS))),
+        mock.patch.object(cpp, "isa", draw(st.integers(0, len(cpp.SUPPORTED_ISAS) - 1))),
     ):
         yield
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm
 
 import graphfuse as gf
-from graphfuse_triton import runtime
+from graphfuse_triton.core import runtime
 
 from . import workloads as w
 from .workloads import Run, Size

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "support/buffer.h"
+#include "core/buffer.h"
 
 namespace graphfuse {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "support/parallel.h"
+#include "core/parallel.h"
 
 namespace graphfuse {
 

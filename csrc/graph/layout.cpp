@@ -2,36 +2,38 @@
 
 #include <algorithm>
 #include <limits>
-#include <stdexcept>
 
-#include "support/parallel.h"
+#include "core/context.h"
+#include "core/parallel.h"
 
 namespace graphfuse {
 namespace {
 
-void check(const EdgeList& edges, const LayoutOptions& options, int threads) {
-  if (edges.num_nodes < 0 || edges.size < 0 || edges.size > std::numeric_limits<int32_t>::max() ||
-      options.block_rows > 1 << 16) {
-    throw std::invalid_argument("size out of range");
-  }
-  parallel_ranges(edges.size, 1 << 16, threads, [&](int64_t begin, int64_t end) {
-    uint32_t largest = 0;  // unsigned, so that a negative id is a large one
+void check(const Entries& entries, const LayoutOptions& options, int threads) {
+  require(entries.size >= 0 && entries.size <= std::numeric_limits<int32_t>::max(), "edge count");
+  require(options.block_rows <= 1 << 16, "a block's columns must fit in 16 bits");
+  require(entries.num_rows == entries.num_columns || !(options.cluster_rows || options.renumber),
+          "only a square matrix can be reordered");
+  parallel_ranges(entries.size, 1 << 16, threads, [&](int64_t begin, int64_t end) {
+    uint32_t row = 0, column = 0;  // the largest; unsigned, so that a negative id is a large one
     for (int64_t edge = begin; edge < end; ++edge) {
-      largest = std::max(largest, std::max<uint32_t>(edges.rows[edge], edges.columns[edge]));
+      row = std::max<uint32_t>(row, entries.rows[edge]);
+      column = std::max<uint32_t>(column, entries.columns[edge]);
     }
-    if (largest >= static_cast<uint32_t>(edges.num_nodes)) {
-      throw std::invalid_argument("node id out of range");
-    }
+    require(int64_t{row} < entries.num_rows && int64_t{column} < entries.num_columns,
+            "node id out of range");
   });
 }
 
 }  // namespace
 
-std::unique_ptr<Layout> build_layout(const EdgeList& edges, const LayoutOptions& options,
+std::unique_ptr<Layout> build_layout(const Entries& entries, const LayoutOptions& options,
                                      int threads) {
-  check(edges, options, threads);
+  check(entries, options, threads);
   auto layout = std::make_unique<Layout>();
-  (options.block_rows > 0 ? lay_out_blocks : lay_out_rows)(edges, options, threads, *layout);
+  layout->num_rows = entries.num_rows;
+  layout->num_columns = entries.num_columns;
+  (options.block_rows > 0 ? lay_out_blocks : lay_out_rows)(entries, options, threads, *layout);
   return layout;
 }
 

@@ -1,5 +1,5 @@
 // The two ways in which a graph is laid out for gathering. In both, a row sums its neighbours in an
-// order that only the edge list and the layout's parameters decide.
+// order that only the entries and the layout's parameters decide.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "support/buffer.h"
+#include "core/buffer.h"
 
 namespace graphfuse {
 
@@ -15,34 +15,35 @@ namespace graphfuse {
 constexpr int32_t kPieceEdges = 512;
 // How many slots ahead a gather may prefetch.
 constexpr int32_t kMaxLookahead = 64;
-// Rows in one task. It bounds the float32 drift of a task's column sums.
-constexpr int32_t kTaskRows = 256;
 
-// Entry (rows[e], columns[e]) for each edge e.
-struct EdgeList {
+// A sparse matrix with an entry (rows[e], columns[e]) for each edge e. A gather reads sources by
+// column, and writes targets by row.
+struct Entries {
   const int32_t* rows;
   const int32_t* columns;
   int64_t size;
-  int32_t num_nodes;
+  int32_t num_rows;
+  int32_t num_columns;
 };
 
 // CSR, for sparse graphs. Row p holds node order[p].
 //
-// A hub's neighbours are cut into pieces, which follow as extra rows num_nodes, num_nodes + 1, ...
-// and are summed first. The hub's own row then lists those extra rows as its neighbours.
-struct RowLayout {
-  Buffer<int32_t> order;       // [num_nodes]
-  Buffer<uint32_t> offsets;    // [num_nodes + num_pieces + 1]
+// A hub's neighbours are cut into pieces, which follow as extra rows num_rows, num_rows + 1, ...
+// and are summed first. The hub's own row then lists them as its neighbours, under the extra
+// columns num_columns, num_columns + 1, ...
+struct ByRow {
+  Buffer<int32_t> order;       // [num_rows]
+  Buffer<uint32_t> offsets;    // [num_rows + num_pieces + 1]
   Buffer<uint32_t> columns;    // [slots + kMaxLookahead]; node ids, or rows if renumbered
   std::vector<int32_t> tasks;  // row boundaries, at about equal work
   int32_t num_pieces = 0;
-  std::vector<uint32_t>
-      piece_order;  // their rows, such that pieces with the same sources are close
+  // The rows of the pieces, such that those with the same sources are close.
+  std::vector<uint32_t> piece_order;
 };
 
 // For dense graphs. A cell holds the edges from one block of sources, small enough to stay in
-// cache, to one tile of rows.
-struct BlockLayout {
+// cache, to one tile of rows. Empty cells take room too, so there should be more edges than cells.
+struct ByBlock {
   struct Segment {
     uint16_t row;  // within the tile
     uint16_t length;
@@ -61,24 +62,28 @@ struct BlockLayout {
   int32_t first_tile(int64_t part, int64_t parts) const;
 };
 
+// A matrix that is ready for gathering, either by row or by block.
 struct Layout {
+  int32_t num_rows = 0, num_columns = 0;
+  bool renumbered = false;  // by_row names its columns by row, not by node
   int64_t slots = 0;
   Buffer<int32_t> edge_ids;  // [slots] if asked for; -1 where a hub lists one of its pieces
-  std::optional<RowLayout> by_row;
-  std::optional<BlockLayout> by_block;
+  std::optional<ByRow> by_row;
+  std::optional<ByBlock> by_block;
 };
 
 struct LayoutOptions {
-  int32_t block_rows;    // above 0: a BlockLayout with this many sources in a block
+  int32_t block_rows;    // above 0: by block, with this many sources in a block
   int32_t cluster_rows;  // above 0: visit the rows in clusters of about this size
-  int32_t renumber;      // for packed panels: sort rows by degree, and name columns by row
-  int32_t edge_ids;
+  bool renumber;         // for packed panels: sort rows by degree, and name columns by row
+  bool edge_ids;
 };
 
-// Throws std::invalid_argument on an id outside [0, num_nodes).
-std::unique_ptr<Layout> build_layout(const EdgeList& edges, const LayoutOptions& options,
+// Throws InvalidArgument on an id out of range, and if asked to cluster or renumber a matrix
+// that is not square.
+std::unique_ptr<Layout> build_layout(const Entries& entries, const LayoutOptions& options,
                                      int threads);
-void lay_out_rows(const EdgeList& edges, const LayoutOptions& options, int threads, Layout& out);
-void lay_out_blocks(const EdgeList& edges, const LayoutOptions& options, int threads, Layout& out);
+void lay_out_rows(const Entries& entries, const LayoutOptions& options, int threads, Layout& out);
+void lay_out_blocks(const Entries& entries, const LayoutOptions& options, int threads, Layout& out);
 
 }  // namespace graphfuse

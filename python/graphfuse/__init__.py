@@ -4,9 +4,11 @@ from torch.nn import Module as _Module
 
 from . import reference
 from ._backends import backend_for, use_backend
-from ._functional import gcn_plus, gcn_plus_resnorm, gcn_plus_step, node_stats, propagate, resnorm
 from ._graph.graph import Graph
-from ._modules import FusedGCNPlus, FusedResNorm
+from ._ops.norm.functions import node_stats, resnorm
+from ._ops.norm.module import FusedResNorm
+from ._ops.propagate.functions import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate
+from ._ops.propagate.module import FusedGCNPlus
 
 __version__ = "0.1.0"
 
@@ -31,6 +33,10 @@ def accelerate(model: _Module) -> _Module:
     """Swap the supported PyG layers of `model` for fused ones, in place, and return it.
 
     The layers keep their Parameters, so an existing optimiser goes on working.
+
+    >>> from torch_geometric.nn import GCNConv
+    >>> type(gf.accelerate(GCNConv(16, 8)))
+    <class 'graphfuse.pyg.GCNConv'>
     """
     from .pyg._accelerate import swap_layers  # PyG is optional, and slow to import
 

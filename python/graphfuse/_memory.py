@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,10 +13,10 @@ if _MADV_HUGEPAGE is not None:
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`, on huge pages: faulting in small ones costs several times a copy."""
-    out = like.new_empty(shape, dtype=dtype)
-    if _MADV_HUGEPAGE is not None and out.nbytes >= 2 * _HUGE_PAGE and out.is_cpu:
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`, by default of its shape, on huge pages: small ones fault in slowly."""
+    out = like.new_empty(*shape or like.shape, dtype=dtype)
+    if out.nbytes >= 2 * _HUGE_PAGE and _MADV_HUGEPAGE is not None and out.is_cpu:
         skip = -out.data_ptr() % mmap.PAGESIZE
         _madvise(out.data_ptr() + skip, out.nbytes - skip - mmap.PAGESIZE, _MADV_HUGEPAGE)
     return out
@@ -25,5 +24,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
 
 def as_matrix(x: Tensor) -> Tensor:
     """[..., D] as a contiguous [rows, D], copied only if need be."""
-    dense = x if x.is_contiguous() else empty(x, x.shape).copy_(x)
+    # torch can mark a tensor as negated, or as all zeros, without storing those values.
+    is_stored = x.is_contiguous() and not x.is_neg() and x.data_ptr()
+    dense = x if is_stored else empty(x).copy_(x)
     return dense if dense.dim() == 2 else dense.view(-1, x.shape[-1])

@@ -9,9 +9,9 @@ import triton
 
 import graphfuse as gf
 import graphfuse_triton
-from graphfuse._backends import triton as backend
-from graphfuse_triton import runtime
-from graphfuse_triton.config import CUDA
+from graphfuse import _backends
+from graphfuse_triton.core import runtime
+from graphfuse_triton.core.config import CUDA
 
 # None of these changes the shape of a tile. They send a graph of a few hundred nodes down the
 # paths that a card takes only for a large one.
@@ -23,7 +23,7 @@ TUNINGS = {
         small_edges=0,  # rows are sorted by length
         window=256,  # in several windows
         launch_programs=2,  # launches come in parts
-        node_run=128,  # sums over nodes have two levels
+        node_run=64,  # sums over nodes have two levels
     ),
 }
 
@@ -49,7 +49,7 @@ def triton_on_cpu_tensors():
     """Selects the Triton back end and has it accept CPU tensors."""
     if runtime.INTERPRETED:
         raise RuntimeError("the kernels were defined for the interpreter: set TRITON_INTERPRET=0")
-    with patch.object(backend, "check_device", lambda device: None), gf.use_backend("triton"):
+    with patch.object(_backends, "why_not", lambda *_: None), gf.use_backend("triton"):
         yield
 
 

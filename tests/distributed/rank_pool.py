@@ -14,21 +14,16 @@ import torch
 import torch.distributed as dist
 
 import graphfuse as gf
-from support import assert_close
+from support import assert_close, poison_allocations
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 PATIENCE = 300  # seconds; only a test that fails waits this long
 
 
-def _poisoned(like, shape, dtype=None):
-    out = like.new_empty(shape, dtype=dtype)
-    return out.fill_(torch.nan) if out.is_floating_point() else out
-
-
 def _serve(rank, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
-    gf._memory.empty = _poisoned  # so that a row that nobody wrote shows
+    poison_allocations()
     timeout = datetime.timedelta(seconds=PATIENCE)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=3, rank=rank)
     # The pair leaves out process 0, so that ranks in the group differ from global ones.

@@ -90,7 +90,7 @@ def test_leading_dimensions(pool, layout):
 
 
 def run_in_slabs(group):
-    with mock.patch("graphfuse.distributed._backend.SLAB_BYTES", 1):
+    with mock.patch("graphfuse.distributed._propagate.SLAB_BYTES", 1):
         run_calls(group, (0, 9, 9, N), list(CALLS), (N, 35))
         graph, _ = weighted_graphs(group)
         with recorded_collectives() as calls:

@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import graphfuse as gf
 import graphfuse.pyg
+from graphfuse._ops.norm import ops
 from support import random_edges
 
 
@@ -101,14 +102,14 @@ def test_compiled_code_refuses_a_bad_graph():
 
 
 def test_compiled_code_follows_use_backend(cpp, monkeypatch):
-    used, load = set(), gf._backends.load
+    used, load = set(), ops.norm_kernels
     compiled = torch.compile(gf.resnorm, fullgraph=True, backend="aot_eager")
     x = sample()
     for name in ("torch", "cpp", "torch"):
         with gf.use_backend(name):
             out = compiled(x)
         with monkeypatch.context() as patch:
-            patch.setattr(gf._backends, "load", lambda name: used.add(name) or load(name))
+            patch.setattr(ops, "norm_kernels", lambda name: used.add(name) or load(name))
             out.sum().backward()  # on the back end that forward used
         assert used == {name}
         used.clear()

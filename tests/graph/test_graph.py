@@ -174,7 +174,6 @@ BAD_GRAPHS = {
     "float ids": (lambda: gf.Graph(EDGES.float()), "int32 or int64"),
     "pairs": (lambda: gf.Graph(EDGES.T), r"\[2, E\]"),
     "a list": (lambda: gf.Graph([[0], [1]]), "got list"),
-    "not square": (lambda: gf.Graph(torch.ones(2, 3).to_sparse()), "square"),
     "falling offsets": (lambda: gf.Graph(csr([0, 3, 2], [0, 1])), "malformed"),
     "long offsets": (lambda: gf.Graph(csr([0, 1, 9], [0, 1])), "malformed"),
     "bad column": (lambda: gf.Graph(csr([0, 1, 2], [0, 7])), "id 7"),

@@ -1,29 +1,36 @@
 # The C++ on its own: `make -f tests/native/Makefile sanitize warnings aarch64`, from the root.
-SOURCES := $(filter-out csrc/api.cpp,$(shell find csrc -name '*.cpp')) tests/native/check.cpp
-HEADERS := $(shell find csrc -name '*.h') csrc/api.cpp
+SIMD := $(shell ls -S csrc/*/*.simd.cpp)
+PLAIN := $(filter-out $(SIMD),$(wildcard csrc/*/*.cpp tests/native/*.cpp))
+HEADERS := $(wildcard csrc/*/*.h tests/native/*.h)
 FLAGS := -std=c++17 -Icsrc -fopenmp -ffp-contract=off -Wall -Wextra -Werror
-objects = $(SOURCES:%.cpp=build/$(1)/%.o)
+ISAS := $(if $(findstring x86_64,$(shell $(CXX) -dumpmachine)),AVX512 AVX2) BASELINE
 
 .PHONY: sanitize warnings aarch64
 
+# $(call objects,target,isas): a *.simd.cpp file is compiled once for each instruction set.
+objects = $(foreach isa,$(2),$(SIMD:%.cpp=build/$(1)/$(isa)/%.o)) $(PLAIN:%.cpp=build/$(1)/PLAIN/%.o)
+
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
-build/sanitize/csrc/isa_baseline.o: FLAGS += -DGRAPHFUSE_VECTOR_BYTES=64 -Wno-psabi
-build/sanitize/%.o: %.cpp $(HEADERS)
-	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(SANITIZE) -Og -g1 -c $< -o $@
-sanitize: $(call objects,sanitize)
+COMPILE_sanitize = $(CXX) $(SANITIZE) -Og -g1
+# Some warnings appear only at the optimisation level of a release.
+COMPILE_warnings = $(CXX) -O3
+COMPILE_aarch64 = aarch64-linux-gnu-g++ -O3
+
+define rule
+build/$(1)/$(2)/%.o: %.cpp $(HEADERS)
+	@mkdir -p $$(@D)
+	$$(COMPILE_$(1)) $$(FLAGS) -DGRAPHFUSE_$(2) -c $$< -o $$@
+endef
+$(foreach target,sanitize warnings aarch64,\
+  $(foreach isa,$(ISAS) PLAIN,$(eval $(call rule,$(target),$(isa)))))
+
+build/sanitize/BASELINE/%.o: FLAGS += -DGRAPHFUSE_VECTOR_BYTES=64 -Wno-psabi
+sanitize: $(call objects,sanitize,$(ISAS))
 	$(CXX) -fopenmp $(SANITIZE) $^ -o build/sanitize/check
 	OMP_WAIT_POLICY=passive build/sanitize/check
 
-# Some warnings appear only at the optimisation level of a release.
-build/warnings/%.o: %.cpp $(HEADERS)
-	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -O3 -c $< -o $@
-warnings: $(call objects,warnings)
+warnings: $(call objects,warnings,$(ISAS))
 
-build/aarch64/%.o: %.cpp $(HEADERS)
-	@mkdir -p $(@D)
-	aarch64-linux-gnu-g++ $(FLAGS) -O3 -c $< -o $@
-aarch64: $(call objects,aarch64)
+aarch64: $(call objects,aarch64,BASELINE)
 	aarch64-linux-gnu-g++ -fopenmp $^ -o build/aarch64/check
 	OMP_WAIT_POLICY=passive qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/check

@@ -12,8 +12,8 @@ from pyg_cases import BASIC, FORMATS, D, N, call, check_same, edges, in_format, 
 
 import graphfuse as gf
 import graphfuse.pyg as fused
-from graphfuse import _calls
 from graphfuse._graph import snapshots
+from graphfuse._ops.propagate import calls
 from support import assert_close, random_edges
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting sparse tensor")
@@ -59,8 +59,8 @@ def weights(index):
 @pytest.fixture
 def iterations(monkeypatch):
     """The graph of each fused propagation."""
-    graphs, iterate = [], _calls.iterate
-    monkeypatch.setattr(_calls, "iterate", lambda *a: graphs.append(a[1]) or iterate(*a))
+    graphs, iterate = [], calls.apply
+    monkeypatch.setattr(calls, "apply", lambda *a: graphs.append(a[1]) or iterate(*a))
     return graphs
 
 

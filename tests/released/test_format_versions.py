@@ -38,7 +38,7 @@ def test_a_state_dict_of_format_1_opens():
 )
 def test_a_newer_format_is_refused(stored, key):
     with pytest.raises(ValueError, match="upgrade graphfuse"):
-        copy.copy(stored).__setstate__({**stored.__getstate__(), key: 2})
+        copy.copy(stored).__setstate__({**stored.__getstate__(), key: 3})
 
 
 def test_pickles_name_only_public_paths():

@@ -17,9 +17,8 @@ import triton
 import triton_cases as cases
 from triton.backends.compiler import GPUTarget
 
-from graphfuse._backends import triton as backend
-from graphfuse_triton import runtime
-from graphfuse_triton.config import CUDA, ROCM
+from graphfuse_triton.core import runtime
+from graphfuse_triton.core.config import CUDA, ROCM
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -32,8 +31,12 @@ INSTRUCTIONS = {
     "loads": r"ld\.global|(?:global|buffer)_load",
     "wide_loads": r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|(?:global|buffer)_load_dwordx4",
     "atomics": r"\b(?:atom|red)\.global|(?:global|buffer|flat)_atomic",
+    "barriers": r"bar\.sync|s_barrier",
+    "hints": r"evict_first",
     "exchanges": r"shfl\.|bar\.sync|\.shared|\bds_\w+|_dpp|s_barrier",
 }
+
+LARGE = 30_000  # nodes from which a graph here is laid out as a large one
 
 # Calls, values of N, D, dtype. Every N after the first must reuse the first one's kernels.
 # At 30,000 nodes and D = 256 a float32 gather runs in slabs.
@@ -42,6 +45,7 @@ SPREAD = [
     ([cases.linear_with_everything, cases.edge_values], [300, 320], 47, torch.bfloat16),
     ([cases.every_step_forward, cases.every_step_backward], [3000, 4097], 40, torch.float16),
     ([cases.every_step_forward, cases.grouped_resnorm], [300], 8415, torch.float64),
+    ([cases.linear], [300], 1, torch.float32),
     ([cases.linear, cases.unshifted_resnorm], [999, 1, 16], 7, torch.float32),
 ]
 
@@ -61,11 +65,13 @@ class StandInDriver:
 
 
 def record(target, calls, num_nodes, width, dtype):
-    problem = cases.Problem(num_nodes, width, dtype)
     tuning = CUDA if target.backend == "cuda" else ROCM
+    if num_nodes >= LARGE:
+        tuning = tuning._replace(small_edges=0)
     with runtime.use_tuning(tuning), cases.recorded_launches(run=False) as launches:
+        problem = cases.Problem(num_nodes, width, dtype)
         for call in calls:
-            call(backend, problem)
+            call(cases.TRITON, problem)
     return launches
 
 
@@ -133,6 +139,8 @@ def survey(target, spread):
                         "first_size": num_nodes == sizes[0],
                         "neighbours": arguments.get("NEIGHBOURS"),
                         "row_bytes": launch.matrix_row_bytes,
+                        "has_pieces": arguments.get("pieces") is not None,
+                        "takes_stats": arguments.get("stats") is not None,
                         **describe(target, compiled),
                     }
     return list(records.values())

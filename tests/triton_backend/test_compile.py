@@ -27,7 +27,7 @@ def kernels(request, tmp_path_factory):
 
 
 def test_every_kernel_compiles(kernels):
-    source = "".join(f.read_text() for f in Path(graphfuse_triton.__file__).parent.glob("*.py"))
+    source = "".join(f.read_text() for f in Path(graphfuse_triton.__file__).parent.rglob("*.py"))
     assert {k["kernel"] for k in kernels} == set(re.findall(r"def (\w+_kernel)\(", source))
 
 
@@ -49,16 +49,16 @@ def test_gather_loops_load_128_bits_at_any_width(kernels):
     assert any("D = 47" in k["case"] for k in gathers)
     for k in gathers:
         # A step loops over a hub's pieces and over edges.
-        assert len(k["loops"]) == (2 if k["kernel"] == "step_kernel" else 1), k
+        assert len(k["loops"]) == 1 + k["has_pieces"], k
         for loop in k["loops"]:
             assert loop["wide_loads"] >= k["neighbours"], k
             # For each neighbour at most: its id, weight, scale, and an affine map.
             assert loop["loads"] - loop["wide_loads"] <= 6 * k["neighbours"], k
 
 
-def test_gather_loops_over_full_cache_lines_never_wait_for_another_thread(kernels):
-    gathers = [k for k in kernels if k["neighbours"] and k["row_bytes"] >= 128]
-    assert gathers
+def test_gather_loops_never_wait_for_another_thread_at_any_width(kernels):
+    gathers = [k for k in kernels if k["neighbours"]]
+    assert min(k["row_bytes"] for k in gathers) == 4
     assert [k["case"] for k in gathers if any(loop["exchanges"] for loop in k["loops"])] == []
 
 
@@ -68,3 +68,20 @@ def test_streaming_passes_load_128_bits_from_aligned_rows(kernels):
         k["kernel"] for k in aligned
     }
     assert [k["case"] for k in aligned if k["wide_loads"] < 2] == []
+
+
+def at_the_papers_width(kernels, name):
+    chosen = [k for k in kernels if k["kernel"] == name and "D = 256, torch.float32" in k["case"]]
+    assert chosen
+    return chosen
+
+
+def test_row_statistics_need_no_barrier(kernels):
+    assert [k for k in at_the_papers_width(kernels, "row_stats_kernel") if k["barriers"]] == []
+
+
+@pytest.mark.parametrize("kernels", ["sm_90"], indirect=True)
+def test_a_linear_step_fits_64_registers_and_spares_l2(kernels):
+    steps = [k for k in at_the_papers_width(kernels, "step_kernel") if not k["takes_stats"]]
+    assert max(k["registers"] for k in steps) <= 64
+    assert min(k["hints"] for k in steps) >= 2  # on H and on the result

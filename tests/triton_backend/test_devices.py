@@ -1,15 +1,15 @@
 """The lines that only CUDA tensors reach, run against stand-ins."""
 
-from types import SimpleNamespace
+import functools
+import sys
 from unittest.mock import Mock, PropertyMock
 
 import pytest
 import torch
-from triton_cases import Problem
+import triton_cases  # noqa: F401 (skips or fails without Triton)
 
 from graphfuse import _backends
-from graphfuse._backends import triton as backend
-from graphfuse_triton import runtime
+from graphfuse_triton.core import runtime
 
 GPU = torch.device("cuda", 0)
 
@@ -19,9 +19,9 @@ def driver(monkeypatch):
     """Triton's `driver.active` on a machine with a working GPU."""
     config, active = Mock(), PropertyMock()
     type(config).active = active
-    monkeypatch.setattr("triton.runtime.driver", config)
+    monkeypatch.setattr(runtime, "driver", config)
     monkeypatch.setattr(runtime, "INTERPRETED", False)
-    monkeypatch.setattr(runtime, "why_no_launch", runtime.why_no_launch.__wrapped__)
+    monkeypatch.setattr(_backends, "why_not", _backends.why_not.__wrapped__)
     monkeypatch.setattr(_backends, "_automatic", _backends._automatic.__wrapped__)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -34,7 +34,7 @@ def driver(monkeypatch):
 def test_only_a_gpu_runs_compiled_kernels():
     assert _backends.name_for(GPU) == "triton"
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
-        backend.check_device(torch.device("cpu"))
+        _backends.require("triton", torch.device("cpu"))
 
 
 def test_without_a_c_compiler_auto_falls_back_and_says_why(driver):
@@ -47,24 +47,20 @@ def test_without_a_c_compiler_auto_falls_back_and_says_why(driver):
 def test_a_gpu_too_old_for_triton_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 0))
     with pytest.raises(RuntimeError, match="compute capability 7"):
-        backend.check_device(GPU)
+        _backends.require("triton", GPU)
 
 
-def test_ordered_weights_are_kept_for_each_stream_and_never_from_a_capture(monkeypatch):
-    class OnGpu(torch.Tensor):
-        is_cuda = True
+def test_the_size_of_l2_is_the_devices(monkeypatch):
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(L2_cache_size=6 << 20))
+    assert runtime._default_tuning.__wrapped__(GPU).cache_bytes == 6 << 20
 
-    problem = Problem(20, 1, torch.float32)
-    problem.weight = problem.weight.as_subclass(OnGpu)
-    adjacency = problem.operator(weighted=True).adjacency
 
-    def ordered(stream, capturing=False):
-        current = SimpleNamespace(cuda_stream=stream)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
-        return backend._ordered_weight(adjacency, False)
-
-    captured = ordered(1, capturing=True)
-    assert ordered(1) is not captured
-    assert ordered(1) is ordered(1)
-    assert ordered(2) is not ordered(1)
+@pytest.mark.usefixtures("driver")
+def test_an_older_triton_gets_one_warning_and_the_plain_path(monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.3.1")
+    monkeypatch.delitem(sys.modules, "graphfuse._backends.triton")
+    monkeypatch.setattr(_backends, "_automatic", functools.cache(_backends._automatic))
+    with pytest.warns(RuntimeWarning, match=r"Triton 3\.4 or later \(found 3\.3\.1\)") as warned:
+        assert [_backends.name_for(GPU) for _ in range(3)] == ["torch"] * 3
+    assert len(warned) == 1

@@ -8,17 +8,16 @@ import pytest
 import torch
 import triton_cases as cases
 from triton.runtime.interpreter import interpreter_builder as builder
-from triton_cases import MINIATURE, Problem
+from triton_cases import MINIATURE, TRITON, Problem
 
-from graphfuse._backends import triton as backend
-from graphfuse_triton import runtime
+from graphfuse_triton.core import runtime
 
 pytestmark = pytest.mark.skipif(not runtime.INTERPRETED, reason="inspects the interpreter")
 
 
 def run(call):
     with runtime.use_tuning(MINIATURE):
-        return call(backend, Problem(24, 70, torch.float16))
+        return call(TRITON, Problem(24, 70, torch.float16))
 
 
 def shuffle_programs(monkeypatch):
@@ -85,12 +84,12 @@ def test_offsets_beyond_32_bits(monkeypatch):
     x = torch.empty(num_nodes, width, dtype=torch.float16)
     x[-4:] = torch.arange(1.0, 5.0)[:, None]
     edges = torch.tensor([[num_nodes - 1], [num_nodes - 2]], dtype=torch.int32)
-    assert backend.edge_dots(edges, x, x).item() == 4 * 3 * width
+    assert TRITON.propagate.edge_dots(edges, x, x).item() == 4 * 3 * width
 
     with runtime.use_tuning(cases.CARD), cases.recorded_launches(run=False) as launches:
-        backend.affine(x, torch.full((3, num_nodes), 2.0), out=x)
+        TRITON.norm.affine(x, torch.full((3, num_nodes), 2.0), x)
     ((kernel, grid, arguments),) = launches
     monkeypatch.setattr(builder, "set_grid_idx", lambda *_: None)
     monkeypatch.setattr(builder, "grid_idx", (grid[0] - 1, 0, 0))
-    runtime.launch(kernel, (1,), x.device, **arguments)
+    runtime.launch(kernel, (1, 1), x.device, **arguments)
     assert x[-4:, -1].tolist() == [0, 2, 4, 6]

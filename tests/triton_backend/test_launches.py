@@ -5,15 +5,16 @@ import torch
 import triton_cases as cases
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_map_only
-from triton_cases import CARD, DEVICE, Problem, recorded_launches
+from triton_cases import CARD, DEVICE, TRITON, Problem, recorded_launches
 
 import graphfuse as gf
 from gpu.l2_model import Gather
 from graphfuse import _synthetic
-from graphfuse._backends import triton as backend
-from graphfuse._primitives import Adjacency, Groups, Operator, Structure
-from graphfuse_triton import runtime
-from graphfuse_triton.config import ROCM
+from graphfuse._graph.groups import Groups
+from graphfuse._graph.structure import Adjacency, Structure
+from graphfuse._ops.propagate.kernels import Operator
+from graphfuse_triton.core import runtime
+from graphfuse_triton.core.config import ROCM
 from support import random_edges
 
 N, D, K = 203, 64, 5
@@ -93,8 +94,8 @@ def test_grids_hold_very_wide_rows(width, dtype):
     operator = Problem(20, 1, dtype).operator(rank_one=True)
     x = torch.empty(20, width, dtype=dtype, device="meta")
     with recorded_launches(run=False) as launches:
-        backend.iterate(operator, x, [0.1, 0.1, 0.8], 1e-5)
-        backend.affine(x, backend.moments(x, 1e-5))
+        TRITON.propagate.iterate(operator, x, [0.1, 0.1, 0.8], 1e-5)
+        TRITON.affine(x, TRITON.norm.moments(x, 1e-5))
     assert_within_grid_limits(launches)
 
 
@@ -102,8 +103,8 @@ def test_grids_hold_very_many_edges_and_graphs():
     x, ids = torch.empty(2**25, 1024, device="meta"), torch.empty(2**25, device="meta").long()
     edges = torch.empty(2, 2**31 - 1, dtype=torch.int32, device="meta")
     with runtime.use_tuning(ROCM), recorded_launches(run=False) as launches:
-        backend.edge_dots(edges, x, x)
-        backend.summarize(backend.moments(x, 1e-5), Groups(ids, len(ids)))
+        TRITON.propagate.edge_dots(edges, x, x)
+        TRITON.norm.summarize(TRITON.norm.moments(x, 1e-5), Groups(ids, len(ids)))
     assert_within_grid_limits(launches)
 
 
@@ -114,7 +115,7 @@ def test_nothing_is_read_back_once_the_layout_exists(call):
     problem = Problem(3000, 47, torch.float32, "meta")
     problem.structure.memo.update(tree_map_only(torch.Tensor, lambda t: t.to("meta"), measured))
     with recorded_launches(run=False) as launches:
-        results = call(backend, problem)
+        results = call(TRITON, problem)
     assert launches
     assert all(result.is_meta for result in results)
 
@@ -136,18 +137,18 @@ def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph, monkeyp
 
 def gathers(structure, width, dtype):
     """The launches of one step, as the model sees them."""
-    ones = torch.ones(structure.num_nodes)
-    operator = Operator(Adjacency(structure), False, 1.0, ones, ones, ones)
+    ones = torch.ones(structure.size[0])
+    operator = Operator(Adjacency.of(structure), False, 1.0, ones, ones, ones)
     with recorded_launches(run=False) as launches:
-        backend.step(operator, torch.empty(structure.num_nodes, width, dtype=dtype, device="meta"))
+        TRITON.step(operator, torch.empty(len(ones), width, dtype=dtype, device="meta"))
     return [Gather(launch.grid, launch.arguments) for launch in launches], launches[-1]
 
 
 @pytest.mark.parametrize("generate", [_synthetic.arxiv_like, _synthetic.web_like])
 def test_work_is_even_on_long_tailed_graphs(generate):
     edges = generate().int()
-    structure = Structure(edges, int(edges.max()) + 1)
-    backend.prepare(structure)
+    structure = Structure(edges, (int(edges.max()) + 1,) * 2)
+    TRITON.graph.prepare(structure)
     for width in (7, 40, 47, 112, 256, 1433):
         for dtype in (torch.float32, torch.bfloat16):
             launches, step = gathers(structure, width, dtype)

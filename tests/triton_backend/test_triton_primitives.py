@@ -3,12 +3,12 @@
 import pytest
 import torch
 import triton_cases as cases
-from triton_cases import DEVICE, MINIATURE, Problem
+from triton_cases import DEVICE, MINIATURE, PLAIN, TRITON, Problem
 
-from graphfuse._backends import plain
-from graphfuse._backends import triton as backend
-from graphfuse._primitives import Adjacency, Groups, MomentsOf, Operator, Structure
-from graphfuse_triton import runtime
+from graphfuse._graph.groups import ONE_GROUP
+from graphfuse._graph.structure import Adjacency, Structure
+from graphfuse._ops.propagate.kernels import Operator
+from graphfuse_triton.core import runtime
 from support import assert_close
 
 TUNINGS = {"default": runtime.tuning_on(torch.device(DEVICE)), "miniature": MINIATURE}
@@ -33,7 +33,7 @@ def compare(call, num_nodes, width, dtype, change=lambda problem: None):
     exact = Problem(num_nodes, width, dtype, exact=True)
     change(ours)
     change(exact)
-    results = zip(call(backend, ours), call(plain, exact), strict=True)
+    results = zip(call(TRITON, ours), call(PLAIN, exact), strict=True)
     for position, (actual, expected) in enumerate(results):
         assert_close(actual, expected, dtype, what=f"result {position}")
 
@@ -86,9 +86,7 @@ def test_non_finite_values_spread_as_in_plain(call, value):
 @pytest.mark.parametrize("power", [0.0, 0.6])
 def test_centered_sums_come_from_the_epilogue(power):
     p = Problem(40, 47, torch.float32, DEVICE)
-    out, (mean, nstd), sums = backend.step(
-        p.operator(), p.x, h=p.h, epilogue=MomentsOf(1e-5, power)
-    )
+    out, (mean, nstd), sums = TRITON.step(p.operator(), p.x, h=p.h, eps=1e-5, power=power)
     expected = (out.double() - mean[:, None]) / nstd.double()[:, None] ** power
     assert_close(sums, expected.sum(0, keepdim=True))
 
@@ -96,29 +94,33 @@ def test_centered_sums_come_from_the_epilogue(power):
 @pytest.mark.usefixtures("tuning")
 def test_constant_rows_have_exact_means_and_tie():
     x = torch.full((35, 150), 1234.567, device=DEVICE)
-    moments = backend.moments(x, 1e-5)
+    moments = TRITON.norm.moments(x, 1e-5)
     assert torch.equal(moments[0], x[:, 0])
-    assert backend.summarize(moments, Groups())[0, 2:].tolist() == [35, 35]
+    assert TRITON.norm.summarize(moments, ONE_GROUP)[0, 2:].tolist() == [35, 35]
 
 
 @pytest.mark.usefixtures("tuning")
 def test_a_mean_far_above_the_nstd_loses_nothing():
     x = torch.randn(20, 150) + 1000
-    assert_close(backend.moments(x.to(DEVICE), 1e-5)[1], plain.moments(x.double(), 1e-5)[1])
+    assert_close(
+        TRITON.norm.moments(x.to(DEVICE), 1e-5)[1], PLAIN.norm.moments(x.double(), 1e-5)[1]
+    )
 
 
 def test_float16_survives_division_by_a_hubs_degree():
     # As in the gradient of "rw": the hub's row times its col_scale is below float16's range.
-    structure = Structure(torch.tensor([[0, 1], [1, 0]], dtype=torch.int32, device=DEVICE), 2)
+    structure = Structure(torch.tensor([[0, 1], [1, 0]], dtype=torch.int32, device=DEVICE), (2, 2))
     scale = torch.tensor([1e-5, 1.0], device=DEVICE)
-    operator = Operator(Adjacency(structure), False, 1.0, 1 / scale.flip(0), scale, 0 * scale)
+    operator = Operator(Adjacency.of(structure), False, 1.0, 1 / scale.flip(0), scale, 0 * scale)
     x = torch.tensor([[1e-3, 2e-3], [3e-3, 4e-3]], dtype=torch.float16, device=DEVICE)
-    assert_close(backend.iterate(operator, x, [0.0, 0.0, 1.0], None).out, x)
+    assert_close(TRITON.propagate.iterate(operator, x, [0.0, 0.0, 1.0], None)[0], x)
 
 
 @pytest.mark.parametrize("p", [0.0, 0.25, 1.0])
 @pytest.mark.parametrize("seed", [0, 2**32 - 1, 2**62 - 1])
 def test_dropout_draws_the_plain_back_ends_mask(seed, p):
     seed = torch.tensor(seed)
-    actual = backend.dropout_scales(seed.to(DEVICE), 1, 1000, p, torch.float64)
-    assert torch.equal(actual.cpu(), plain.dropout_scales(seed, 1, 1000, p, torch.float64))
+    actual = TRITON.propagate.dropout_scales(seed.to(DEVICE), 1, 1000, p, torch.float64)
+    assert torch.equal(
+        actual.cpu(), PLAIN.propagate.dropout_scales(seed, 1, 1000, p, torch.float64)
+    )

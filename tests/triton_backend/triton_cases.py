@@ -1,4 +1,4 @@
-"""Every way that the primitives are called, written once for any back end.
+"""Every way that the kernels are called, written once for any back end.
 
 The same calls are compared with the plain back end, run in shuffled order, and compiled.
 """
@@ -11,29 +11,42 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from graphfuse import _backends
-from graphfuse._primitives import (
-    Adjacency,
-    DotsWith,
-    Groups,
-    MomentsOf,
-    Norm,
-    NormOptions,
-    Operator,
-    Structure,
-    compute_dtype,
-)
-from graphfuse_triton.config import CUDA, ROCM
+from graphfuse._graph.groups import ONE_GROUP, Groups
+from graphfuse._graph.kernels import graph_kernels
+from graphfuse._graph.structure import Adjacency, Structure
+from graphfuse._ops.norm.kernels import NormOptions, norm_kernels
+from graphfuse._ops.propagate.kernels import Operator, Step, propagate_kernels
+from graphfuse._precision import compute_dtype
+from graphfuse_triton.core.config import CUDA, ROCM
 
 # Every test module here that needs no GPU imports this one first.
 try:
-    _backends.load("triton")
-    from graphfuse_triton import runtime
+    import graphfuse._backends.triton  # noqa: F401
+    from graphfuse_triton.core import runtime
 except ImportError as error:
     if os.getenv("GRAPHFUSE_REQUIRE_BACKENDS") == "1":
         raise
     pytest.skip(f"triton back end: {error}", allow_module_level=True)
 
+
+class Backend:
+    """One back end's kernels of every family."""
+
+    def __init__(self, name):
+        self.graph, self.norm = graph_kernels(name), norm_kernels(name)
+        self.propagate = propagate_kernels(name)
+
+    def step(self, operator, z, **fields):
+        """The result, and what the kernel returns."""
+        out = z.new_empty(len(operator.row_scale), z.shape[1])
+        return out, *self.propagate.step(operator, Step(z, out, **fields))
+
+    def affine(self, x, affine, *terms):
+        self.norm.affine(x, affine, out := torch.empty_like(x), *terms)
+        return out
+
+
+TRITON, PLAIN = Backend("triton"), Backend("torch")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CARD = ROCM if torch.version.hip else CUDA
 
@@ -51,7 +64,7 @@ MINIATURE = CARD._replace(
     stream_threads=64,
     stats_elements=16,
     column_run=8,
-    node_run=16,
+    node_run=8,
 )
 
 
@@ -71,9 +84,9 @@ class Problem:
         edges = torch.randint(max(num_nodes - 1, 1), (2, 3 * num_nodes), generator=generator)
         edges[1, : num_nodes // 2] = 0
         edges[0, -(num_nodes // 2) :] = num_nodes // 3
-        self.structure = Structure(edges.to(device, torch.int32), num_nodes)
+        self.structure = Structure(edges.to(device, torch.int32), (num_nodes, num_nodes))
         if device != "meta":
-            _backends.load("triton").prepare(self.structure)
+            TRITON.graph.prepare(self.structure)
         self.weight = draw(edges.shape[1])
         self.x, self.h, self.grad = (draw(num_nodes, width, dtype=dtype) for _ in range(3))
         self.affine, self.vectors = draw(3, num_nodes), draw(5, num_nodes, low=0.1)
@@ -82,7 +95,7 @@ class Problem:
         self.groups = Groups(ids.masked_fill(ids == 1, 3).to(device), 5)  # 1 and 4 are empty
 
     def operator(self, *, weighted=False, rank_one=False, grouped=False):
-        adjacency = Adjacency(self.structure, self.weight if weighted else None)
+        adjacency = Adjacency.of(self.structure, self.weight if weighted else None)
         row_scale, col_scale, diagonal, left, right = self.vectors
         operator = Operator(adjacency, False, 0.3, row_scale, col_scale, diagonal)
         if rank_one:
@@ -91,43 +104,40 @@ class Problem:
 
 
 def linear(backend, p):
-    return [backend.iterate(p.operator(), p.x, [0.1, 0.1, 0.1, 0.7], None).out]
+    return backend.propagate.iterate(p.operator(), p.x, [0.1, 0.1, 0.1, 0.7], None)[:1]
 
 
 def linear_with_everything(backend, p):
     operator = p.operator(weighted=True, rank_one=True).transpose()
-    return backend.iterate(operator, p.x, [0.2, 0.0, -0.4, 0.7], 1e-5)[:2]
+    return backend.propagate.iterate(operator, p.x, [0.2, 0.0, -0.4, 0.7], 1e-5)
 
 
 def every_step_forward(backend, p):
     operator = p.operator(rank_one=True)
-    sums = backend.column_sums(p.x, operator.right, Groups(), p.affine)
+    sums = backend.propagate.column_sums(p.x, operator.right, ONE_GROUP, p.affine)
     out, moments, _ = backend.step(
-        operator, p.x, affine=p.affine, sums=sums, h=p.h, h_gain=0.1, epilogue=MomentsOf(1e-5, 0.6)
+        operator, p.x, affine=p.affine, sums=sums, h=p.h, h_gain=0.1, eps=1e-5, power=0.6
     )
     return [sums, out, moments]
 
 
 def every_step_backward(backend, p):
     operator = p.operator(weighted=True, rank_one=True, grouped=True).transpose()
-    sums = backend.column_sums(p.grad, operator.right, p.groups)
-    out, dots, _ = backend.step(operator, p.grad, sums=sums, epilogue=DotsWith(p.x, p.affine[0]))
+    sums = backend.propagate.column_sums(p.grad, operator.right, p.groups)
+    out, dots, _ = backend.step(operator, p.grad, sums=sums, dot_x=p.x, dot_moments=p.affine[:2])
     total = p.h.to(compute_dtype(p.h.dtype), copy=True)
     dx = out.clone()
-    backend.affine(p.x, p.affine, grad=dx, grad_scale=p.vectors[0], total=total, out=dx)
+    backend.norm.affine(p.x, p.affine, dx, dx, p.vectors[0], total)
     return [sums, out, dots, total, dx]
 
 
-def resnorm(backend, p, groups=Groups(), shift=True):  # noqa: B008
-    moments = backend.moments(p.x, 1e-5)
-    options = NormOptions(0.3, 0.5, 1e-5, shift)
-    norm = Norm(options, groups, moments, backend.summarize(moments, groups))
-    forward = backend.forward_affine(norm)
-    dots = backend.row_dots(p.grad, p.x, moments[0])
-    shared = backend.summarize_grad(norm, forward, dots)
-    backward = backend.backward_affine(norm, forward, dots, shared, p.x.shape[1])
-    dx = backend.affine(p.x, backward, grad=p.grad, grad_scale=forward[1])
-    return [moments, norm.summary, backend.affine(p.x, forward), dx]
+def resnorm(backend, p, groups=ONE_GROUP, shift=True):
+    options, width = NormOptions(0.3, 0.5, 1e-5, shift), p.x.shape[1]
+    norm = backend.norm.forward_affine(options, groups, backend.norm.moments(p.x, 1e-5))
+    dots = backend.norm.row_dots(p.grad, p.x, norm.moments)
+    through_stats = backend.norm.backward_affine(norm, dots, width)
+    dx = backend.affine(p.x, through_stats, p.grad, norm.affine[1])
+    return [norm.moments, norm.summary, backend.affine(p.x, norm.affine), dx]
 
 
 def grouped_resnorm(backend, p):
@@ -138,13 +148,26 @@ def unshifted_resnorm(backend, p):
     return resnorm(backend, p, shift=False)
 
 
+def resnorm_across_ranks(backend, p):
+    """With the summaries taken apart, so that ranks can add theirs."""
+    kernels, options = backend.norm, NormOptions(0.3, 0.5, 1e-5, True)
+    moments = kernels.moments(p.x, 1e-5)
+    norm = kernels.forward_affine(
+        options, ONE_GROUP, moments, kernels.summarize(moments, ONE_GROUP)
+    )
+    dots = kernels.row_dots(p.grad, p.x, moments)
+    shared = kernels.summarize_grad(norm, dots)
+    through_stats = kernels.backward_affine(norm, dots, p.x.shape[1], shared)
+    return [norm.summary, backend.affine(p.x, through_stats, p.grad, norm.affine[1])]
+
+
 def edge_values(backend, p):
     seed = torch.tensor(2**61 + 0x9E3779B97F4A7C1, device=p.x.device)
     return [
-        backend.degrees(Adjacency(p.structure)),
-        backend.degrees(Adjacency(p.structure, p.weight)),
-        backend.edge_dots(p.structure.edges, p.grad, p.x),
-        backend.dropout_scales(seed, 3, len(p.weight), 0.3, p.weight.dtype),
+        backend.graph.degrees(Adjacency.of(p.structure)),
+        backend.graph.degrees(Adjacency.of(p.structure, p.weight)),
+        backend.propagate.edge_dots(p.structure.edges, p.grad, p.x),
+        backend.propagate.dropout_scales(seed, 3, len(p.weight), 0.3, p.weight.dtype),
     ]
 
 
@@ -156,6 +179,7 @@ CALLS = [
     resnorm,
     grouped_resnorm,
     unshifted_resnorm,
+    resnorm_across_ranks,
     edge_values,
 ]
 

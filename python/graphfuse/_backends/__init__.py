@@ -1,4 +1,4 @@
-"""Choosing a back end."""
+"""Choosing a back end. Each op keeps its own kernels, and finds them by the name chosen here."""
 
 import contextlib
 import functools
@@ -7,15 +7,14 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from .._primitives import Backend
+from .. import _torch
+from .._public import public
 
 NAMES = ("cpp", "triton", "torch")
-_MODULES = {"cpp": ".cpp", "triton": ".triton", "torch": ".plain"}
 _FASTEST = {"cpu": "cpp", "cuda": "triton"}
 
 
@@ -33,11 +32,16 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
+@public()
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's calls on "cpp", "triton", "torch" or "auto" inside the block.
 
     A back end asked for by name runs or raises. GRAPHFUSE_BACKEND sets the default.
+
+    >>> with gf.use_backend("torch"):
+    ...     gf.backend_for(torch.ones(4, 2))
+    'torch'
     """
     previous, _choice.name = _choice.name, _checked(name, "the back end")
     try:
@@ -46,8 +50,9 @@ def use_backend(name: str) -> Iterator[None]:
         _choice.name = previous
 
 
+@public()
 def backend_for(x: Tensor) -> str:
-    """The name of the back end that a call on `x` uses."""
+    """The name of the back end that a call on the tensor `x` uses. See `use_backend`."""
     return name_for(x.device)
 
 
@@ -55,51 +60,44 @@ def name_for(device: torch.device) -> str:
     return _resolved(_choice.name, device)  # read here, so that torch.compile guards on it
 
 
-def builder_for(device: torch.device) -> Backend:
+def builder_for(device: torch.device) -> str:
     """The back end that builds a graph. A graph bound for a GPU may well start on the CPU."""
     name = _choice.name or _default()
-    return load(_automatic(device) if name == "auto" or why_not(name, device) else name)
+    return _automatic(device) if name == "auto" or why_not(name, device) else name
 
 
 def _default() -> str:
-    return _checked(os.getenv("GRAPHFUSE_BACKEND") or "auto", "GRAPHFUSE_BACKEND")
+    return _checked(os.environ.get("GRAPHFUSE_BACKEND") or "auto", "GRAPHFUSE_BACKEND")
 
 
+@_torch.constant_when_compiled
 def _resolved(choice: str | None, device: torch.device) -> str:
     name = choice or _default()
-    if name == "auto":
-        return _automatic(device)
+    return _automatic(device) if name == "auto" else require(name, device)
+
+
+def require(name: str, device: torch.device, hint: str = "") -> str:
     if problem := why_not(name, device):
-        raise RuntimeError(f"the {name!r} back end cannot run on {device}: {problem}")
+        raise RuntimeError(f"the {name!r} back end cannot run on {device}: {problem}{hint}")
     return name
 
 
-# This is `torch.compiler.assume_constant_result`, which would import Dynamo, and with it Triton.
-_resolved._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 @functools.cache
-def load(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(_MODULES[name], __name__))
-
-
 def why_not(name: str, device: torch.device) -> str | None:
     """What keeps a back end from running on a device, if anything."""
+    if _checked(name, "the back end") == "torch":
+        return None
     try:
-        load(name).check_device(device)
-    except (ImportError, RuntimeError) as error:
+        return importlib.import_module(f".{name}", __name__).why_not(device)
+    except ImportError as error:
         return str(error)
-    return None
 
 
 @functools.cache
 def _automatic(device: torch.device) -> str:
     name = _FASTEST.get(device.type, "torch")
     if problem := why_not(name, device):
-        warnings.warn(
-            f"graphfuse falls back to plain PyTorch on {device}, which is slower: {problem}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        message = f"graphfuse falls back to plain PyTorch on {device}, which is slower: {problem}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
         return "torch"
     return name

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     index, weight = index.to(args.device), None if weight is None else weight.to(args.device)
     graph = gf.Graph(index, weight, num_nodes=num_nodes)
     torch.manual_seed(0)
-    h, grad = torch.randn(2, graph.num_nodes, args.width, device=args.device)
+    h, grad = torch.randn(2, num_nodes, args.width, device=args.device)
     print(f"{graph}\nGCN+, K = {args.steps}, D = {args.width}, float32, forward and backward")
 
     def fused(h: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     ours = measure.forward_backward(fused, h, grad)
     seconds = measure.best_seconds(fused, h, grad, args.rounds)
     print(f"  {f'graphfuse ({gf.backend_for(h)})':<24}{seconds * 1e3:10.2f} ms")
-    matrices = peers.propagation_matrices(index, weight, graph.num_nodes)
+    matrices = peers.propagation_matrices(index, weight, num_nodes)
     for method in peers.methods(args.device):
         loop = peers.gcn_plus_loop(matrices, method, args.steps)
         gap = max(map(measure.relative_error, measure.forward_backward(loop, h, grad), ours))

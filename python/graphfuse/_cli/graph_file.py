@@ -28,8 +28,8 @@ _ENTRIES = {
 }
 
 
-def read(path: Path) -> formats.EdgeList:
-    """The checked edges of the file, with `num_nodes` filled in, and no weights if all are 1."""
+def read(path: Path) -> tuple[torch.Tensor, torch.Tensor | None, int]:
+    """The checked edges of the file, its weights unless all are 1, and N."""
     name = path.name.lower()
     if not name.endswith((".npz", ".mtx", ".mtx.gz")):
         raise ValueError(f"{path}: expected a .npz, .mtx or .mtx.gz file")
@@ -42,7 +42,7 @@ def read(path: Path) -> formats.EdgeList:
         else:
             text = gzip.decompress(data) if name.endswith(".gz") else data
             edges = _from_matrix_market(_tidy(text))
-        num_nodes = formats.checked_num_nodes(edges.index, edges.num_nodes)
+        num_nodes = formats.side(formats.check_ids(edges.edges, edges.size)[0])
     except MemoryError as error:
         raise MemoryError(f"{path}: the graph that it declares is too large: {error}") from error
     except Exception as error:  # zipfile, zlib, NumPy and SciPy each have their own kinds
@@ -50,7 +50,7 @@ def read(path: Path) -> formats.EdgeList:
     if num_nodes == 0:
         raise ValueError(f"{path}: the graph has no nodes")
     weight = None if edges.weight is None else _as_weights(edges.weight.float(), path)
-    return formats.EdgeList(edges.index, weight, num_nodes)
+    return edges.edges, weight, num_nodes
 
 
 def _as_weights(values: torch.Tensor, path: Path) -> torch.Tensor | None:
@@ -84,7 +84,7 @@ def _from_npz(data: bytes) -> formats.EdgeList:
             )
         num_nodes = int(arrays["num_nodes"].item()) if "num_nodes" in arrays else None
     edges = formats.read(torch.from_numpy(index.astype(np.int64, copy=False)), weight)
-    return edges._replace(num_nodes=num_nodes)
+    return edges._replace(size=None if num_nodes is None else (num_nodes, num_nodes))
 
 
 def _from_matrix_market(text: bytes) -> formats.EdgeList:

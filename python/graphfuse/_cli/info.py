@@ -30,10 +30,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _details(name: str, device: torch.device) -> str:
     if name == "cpp":
-        from .._backends.cpp import native
+        from .._backends import cpp
 
+        is_threaded = cpp.function("is_threaded")()
         threads = f"{torch.get_num_threads()} threads"
-        return f"{native.isa}, {threads if native.is_threaded() else 'built without OpenMP'}"
+        return f"{cpp.ISAS[cpp.isa]}, {threads if is_threaded else 'built without OpenMP'}"
     if name == "triton":
         return torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
     return "any device"

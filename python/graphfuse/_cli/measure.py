@@ -36,7 +36,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        getattr(torch, device.type).synchronize(*([] if device.type == "mps" else [device]))
 
 
 def best_seconds(call: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor, rounds: int) -> float:

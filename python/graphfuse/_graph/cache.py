@@ -6,13 +6,15 @@ vouches for it, or else if the contents are equal.
 
 import weakref
 from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._primitives import Adjacency, Structure
+from .. import _torch
 from . import formats, snapshots
+from .structure import Adjacency, Size, Structure
 
 
 class Stamp(NamedTuple):
@@ -20,128 +22,112 @@ class Stamp(NamedTuple):
     state: Hashable
 
 
-class _Rows(NamedTuple):
-    """What tells that a matrix in compressed rows is unchanged, without expanding it to edges."""
-
-    adjacency: Adjacency
-    offsets: Tensor
-    stamps: list[Stamp | None]
+def stamp_of(x: Tensor) -> Stamp | None:
+    if (version := _torch.version_of(x)) is None:
+        return None
+    return Stamp(weakref.ref(x), (version, x.data_ptr(), x.shape, x.stride()))
 
 
-class _Entry(NamedTuple):
+def vouches(old: Stamp | None, new: Stamp | None) -> bool:
+    return bool(old and new and old.tensor() is new.tensor() and old.state == new.state)
+
+
+@dataclass
+class _Entry:
     owner: weakref.ref[Any]  # its callback drops the entry
     structure: Structure
-    index_stamp: Stamp | None
+    index_stamp: Stamp | None = None
     weighted: Adjacency | None = None
     weight_stamp: Stamp | None = None
-    rows: _Rows | None = None
+    # For a matrix in compressed rows: its Adjacency, a copy of its offsets, and its parts' stamps.
+    rows: tuple[Adjacency, Tensor, list[Stamp | None]] | None = None
 
 
 _entries: dict[tuple[int, bool], _Entry] = {}
 
 
 def lookup(
-    owner: Any,
-    index: Tensor,
-    weight: Tensor | None,
-    num_nodes: int,
-    *,
-    trust_versions: bool,
-    reverse: bool = False,
+    owner: Any, index: Tensor, weight: Tensor | None, size: Size, *, reverse: bool = False
 ) -> tuple[Adjacency, Tensor | None]:
-    """Like `snapshots.take_weight`, for edges that were read from `owner`."""
-    key = (id(owner), reverse)
+    """Like `snapshots.take_weight`, for edges that were read from `owner`.
+
+    Version counters are trusted only if `index` is the owner, and so the user's own tensor.
+    """
+    stamp = stamp_of if owner is index else lambda _: None
+    key, forget = (id(owner), reverse), _entries.pop
     entry = _entries.get(key)
-    stamp = stamp_of(index) if trust_versions else None
-    if entry is None or entry.structure.num_nodes != num_nodes:
-        entry = None
-    elif not vouches(entry.index_stamp, stamp):
-        same = _equal(entry.structure.edges, index.flip(0) if reverse else index)
-        entry = entry._replace(index_stamp=stamp) if same else None
-    if entry is None:
-        _entries.pop(key, None)  # free the old layout before making the new one
-        structure = snapshots.take_structure(index.flip(0) if reverse else index, num_nodes)
-        forget = _entries.pop
-        entry = _Entry(weakref.ref(owner, lambda _: forget(key, None)), structure, stamp)
+    if (
+        entry is None
+        or entry.structure.size != size
+        or not vouches(entry.index_stamp, stamp(index))
+    ):
+        edges = index.flip(0) if reverse else index
+        if (
+            entry is None
+            or entry.structure.size != size
+            or not _equal(entry.structure.edges, edges)
+        ):
+            del entry
+            forget(key, None)  # free the old layout before making the new one
+            watch = weakref.ref(owner, lambda _: forget(key, None))
+            entry = _Entry(watch, snapshots.take_structure(edges, size))
+        entry = _entries[key] = replace(entry, index_stamp=stamp(index))
 
     if weight is None or weight.requires_grad:
-        # Fused optimisers skip the version counter, so it cannot vouch once weights are learnt.
-        _entries[key] = entry if weight is None else entry._replace(weight_stamp=None)
+        if weight is not None:  # fused optimisers skip the version counter, so it cannot vouch
+            _entries[key] = replace(entry, weight_stamp=None)
         return snapshots.take_weight(entry.structure, weight)
-    stamp = stamp_of(weight) if trust_versions else None
     weighted = entry.weighted
-    if weighted is None or not (
-        vouches(entry.weight_stamp, stamp) or _equal(weighted.weight, weight)
-    ):
-        weighted, _ = snapshots.take_weight(entry.structure, weight)
-    _entries[key] = entry._replace(weighted=weighted, weight_stamp=stamp)
+    if weighted is None or not vouches(entry.weight_stamp, stamp(weight)):
+        if weighted is None or not _equal(weighted.weight, weight):
+            weighted, _ = snapshots.take_weight(entry.structure, weight)
+        _entries[key] = replace(entry, weighted=weighted, weight_stamp=stamp(weight))
     return weighted, weighted.weight
 
 
 def remember_rows(matrix: Any, adjacency: Adjacency) -> None:
-    """After `lookup`, let `recall_rows` find `matrix` if it is stored by rows."""
-    key, parts = (id(matrix), False), _row_parts(matrix)
-    if parts and (entry := _entries.get(key)):
-        rows = _Rows(adjacency, parts[0].clone(), [stamp_of(part) for part in parts])
-        _entries[key] = entry._replace(rows=rows)
+    """After `lookup`, let `recall_rows` find a CSR `matrix` without expanding it to edges."""
+    if (parts := _row_parts(matrix)) and (entry := _entries.get((id(matrix), False))):
+        entry.rows = adjacency, parts[0].clone(), [stamp_of(part) for part in parts]
 
 
-def recall_rows(matrix: Any, num_nodes: int, device: torch.device) -> Adjacency | None:
+def recall_rows(matrix: Any, size: Size, device: torch.device) -> Adjacency | None:
     entry = _entries.get((id(matrix), False))
     if entry is None or entry.rows is None or not (parts := _row_parts(matrix)):
         return None
     adjacency, offsets, stamps = entry.rows
     columns, weight = adjacency.structure.edges[0], adjacency.weight
-    if len(parts) != len(stamps) or device != columns.device:
+    fits = (matrix.size(1), matrix.size(0)) == size == adjacency.structure.size
+    if not fits or len(parts) != len(stamps) or device != columns.device:
         return None
-    if not matrix.size(0) == matrix.size(1) == num_nodes == adjacency.structure.num_nodes:
-        return None
-    # A torch matrix hands out new views each time, so its stamps never vouch. They must not: the
-    # tensors that it was built from share its memory, but not its version counter.
+    # A SparseTensor returns the same parts each time, so their stamps can vouch for it. A torch
+    # matrix returns new views, which are compared: edits to the tensors that it was built from
+    # change its contents, but not its version.
     copies = offsets, columns, columns.new_ones(()).expand_as(columns) if weight is None else weight
-    for part, stamp, copy in zip(parts, stamps, copies, strict=False):
-        if not (vouches(stamp, stamp_of(part)) or _equal(copy, part)):
-            return None
-    return adjacency
+    same = zip(parts, stamps, copies, strict=False)
+    is_same = all(
+        vouches(stamp, stamp_of(part)) or _equal(copy, part) for part, stamp, copy in same
+    )
+    return adjacency if is_same else None
 
 
 def _row_parts(matrix: Any) -> list[Tensor]:
     """Offsets, columns and any values. Nothing for other formats, or for learnable values."""
-    parts = []
     if isinstance(matrix, Tensor):
-        if matrix.layout == torch.sparse_csr and not matrix.requires_grad:
-            parts = [matrix.crow_indices(), matrix.col_indices(), matrix.values()]
-    elif formats.is_a(matrix, "torch_sparse", "SparseTensor") and not matrix.requires_grad():
-        parts = [part for part in matrix.csr() if part is not None]
-    return parts
+        is_fixed = matrix.layout == torch.sparse_csr and not matrix.requires_grad
+        return [matrix.crow_indices(), matrix.col_indices(), matrix.values()] if is_fixed else []
+    is_fixed = formats.is_a(matrix, "torch_sparse", "SparseTensor") and not matrix.requires_grad()
+    return [part for part in matrix.csr() if part is not None] if is_fixed else []
 
 
-def adjacency_in_op(edges: Tensor, weight: Tensor | None, num_nodes: int) -> Adjacency:
+def adjacency_in_op(edges: Tensor, weight: Tensor | None, size: Size) -> Adjacency:
     """The matrix for an op's arguments: snapshots, or raw tensors under compile and export."""
-    structure = snapshots.find_structure(edges, num_nodes)
-    if structure is None or weight is not None:
-        formats.read(edges, weight)  # a traced or exported program has not checked their form
-    if structure is None:  # compilers reuse buffers behind the version counter's back
-        weight = None if weight is None else weight.detach()
-        return lookup(edges.untyped_storage(), edges, weight, num_nodes, trust_versions=False)[0]
-    found = snapshots.find_adjacency(structure, weight)
-    return found or snapshots.take_weight(structure, weight)[0]
+    if found := snapshots.find(edges, weight, size):
+        return found
+    # Compilers reuse buffers behind the version counter's back, so the owner is the storage.
+    weight = None if weight is None else weight.detach()
+    return lookup(edges.untyped_storage(), edges, weight, size)[0]
 
 
-def stamp_of(tensor: Tensor) -> Stamp | None:
-    if tensor.is_inference():
-        return None
-    state = (tensor._version, tensor.data_ptr(), tensor.shape, tensor.stride())
-    return Stamp(weakref.ref(tensor), state)
-
-
-def vouches(old: Stamp | None, new: Stamp | None) -> bool:
-    if old is None or new is None:
-        return False
-    return old.tensor() is new.tensor() and old.state == new.state
-
-
-def _equal(snapshot: Tensor | None, tensor: Tensor) -> bool:
-    if snapshot is None or snapshot.device != tensor.device:
-        return False
-    return torch.equal(snapshot, tensor)
+def _equal(snapshot: Tensor | None, x: Tensor) -> bool:
+    return snapshot is not None and snapshot.device == x.device and snapshot.equal(x)

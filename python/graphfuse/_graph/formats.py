@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _checks
+from .. import _checks, _torch
+from .structure import Size
 
 MAX_COUNT = 2**31 - 1  # ids and edge offsets are 32-bit
 
@@ -15,62 +16,72 @@ MAX_COUNT = 2**31 - 1  # ids and edge offsets are 32-bit
 class EdgeList(NamedTuple):
     """May share memory with the user's object. Ids and weights are not yet checked."""
 
-    index: Tensor  # type: ignore[assignment]  # [2, E], row 0 the source
+    edges: Tensor  # [2, E], row 0 the source
     weight: Tensor | None = None
-    num_nodes: int | None = None  # where the format states it
+    size: Size | None = None  # where the format states it
 
 
-def read(
-    adjacency: Any, edge_weight: Tensor | None = None, num_nodes: int | None = None
-) -> EdgeList:
-    """`num_nodes` is N as the caller knows it, for formats that give only a lower bound."""
-    edges = _dispatch(adjacency, num_nodes)
-    if edge_weight is not None:
-        if edges.weight is not None:
-            raise ValueError(
-                f"edge_weight was given beside a {type(adjacency).__name__} that has weights of "
-                "its own; put the weights in one place"
-            )
-        edges = edges._replace(weight=edge_weight)
-    if edges.weight is not None:
-        check_weight_form(edges.weight, edges.index)
-    return edges
+def read(adjacency: Any, edge_weight: Tensor | None = None, size: Size | None = None) -> EdgeList:
+    """`size` is as the caller knows it, for formats that give only a lower bound."""
+    edges, weight, size = _dispatch(adjacency, size)
+    if edge_weight is not None and weight is not None:
+        raise ValueError(
+            f"edge_weight was given beside a {type(adjacency).__name__} that has weights of "
+            "its own; put the weights in one place"
+        )
+    if (weight := weight if edge_weight is None else edge_weight) is not None:
+        check_weight_form(weight, edges)
+    return EdgeList(edges, weight, size)
 
 
-def check_weight_form(weight: Any, index: Tensor) -> None:
+def check_weight_form(weight: Any, edges: Tensor) -> None:
     if not isinstance(weight, Tensor) or weight.is_complex() or weight.layout != torch.strided:
         got = f"{weight.layout} {weight.dtype}" if isinstance(weight, Tensor) else type(weight)
         raise TypeError(f"edge_weight must be a dense real tensor, got {got}")
-    if weight.shape != (index.shape[1],):
+    if weight.shape != (edges.shape[1],):
         raise ValueError(
-            f"edge_weight must have shape [{index.shape[1]}], one value for each edge, "
+            f"edge_weight must have shape [{edges.shape[1]}], one value for each edge, "
             f"got {list(weight.shape)}"
         )
-    _checks.same_device("edge_weight", weight, "the graph", index)
+    _checks.same_device("edge_weight", weight, "the graph", edges)
 
 
-def checked_num_nodes(index: Tensor, num_nodes: int | None) -> int:
-    """Check the ids, and return N: as given, or one more than the largest id."""
-    if index.shape[1] > MAX_COUNT:
-        raise ValueError(f"a graph must have fewer than 2^31 edges, got {index.shape[1]}")
-    low, high = map(int, torch.aminmax(index)) if index.numel() else (0, -1)
-    if low < 0:
-        raise ValueError(f"edge_index has the node id {low}; ids must be 0 or more")
-    if num_nodes is None:
-        if high >= MAX_COUNT:
-            raise ValueError(
-                f"edge_index has the node id {high}, but num_nodes must be below 2^31; "
-                "number the nodes from 0"
-            )
-        return high + 1
-    if num_nodes > MAX_COUNT:
-        raise ValueError(f"num_nodes must be below 2^31, got {num_nodes}")
-    if high >= num_nodes:
+def unless_ones(weight: Tensor | None) -> Tensor | None:
+    """None for fixed weights that are all 1, since the kernels are faster without."""
+    return None if weight is None or (not weight.requires_grad and (weight == 1).all()) else weight
+
+
+def side(size: Size) -> int:
+    if size[0] != size[1]:
         raise ValueError(
-            f"edge_index has the node id {high}, but num_nodes (the rows of the features) is "
-            f"{num_nodes}; ids must be below it"
+            f"a propagation needs a square graph, [N, N], but this one is rectangular, with "
+            f"{size[0]} sources and {size[1]} targets"
         )
-    return num_nodes
+    return size[0]
+
+
+def check_ids(edges: Tensor, size: Size | None, *also: Tensor) -> tuple[Size, list[int]]:
+    """The size, by default one more than the largest id; and `also`, read in the same wait."""
+    if edges.shape[1] > MAX_COUNT:
+        raise ValueError(f"a graph must have fewer than 2^31 edges, got {edges.shape[1]}")
+    if size is not None and max(size) > MAX_COUNT:
+        raise ValueError(f"num_nodes must be below 2^31, got {max(size)}")
+    if edges.numel() == 0:
+        return size or (0, 0), [int(count) for count in also]
+    ends = {"node": edges}
+    if size is not None and size[0] != size[1]:
+        ends = {"source": edges[0], "target": edges[1]}
+    found = _torch.read_all([*(limit for ids in ends.values() for limit in ids.aminmax()), *also])
+    for i, name in enumerate(ends):
+        low, high = found[2 * i : 2 * i + 2]
+        if low < 0:
+            raise ValueError(f"edge_index has the {name} id {low}; ids must be 0 or more")
+        if high >= (MAX_COUNT if size is None else size[i]):
+            rule = "must be below 2^31; number the nodes from 0"
+            if size is not None:
+                rule = f"(the rows of the features) is {size[i]}; ids must be below it"
+            raise ValueError(f"edge_index has the {name} id {high}, but num_nodes {rule}")
+    return size or (high + 1, high + 1), found[2 * len(ends) :]
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -78,125 +89,137 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _dispatch(adjacency: Any, num_nodes: int | None) -> EdgeList:
-    if isinstance(adjacency, Tensor):
-        if adjacency.layout != torch.strided:
-            return _from_torch_sparse(adjacency)
-        if type(adjacency) is not Tensor and is_a(adjacency, "torch_geometric", "EdgeIndex"):
-            return _from_edge_index(adjacency.as_tensor())._replace(  # type: ignore[attr-defined]
-                num_nodes=_edge_index_size(adjacency, num_nodes)
-            )
-        return _from_edge_index(adjacency)
+def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
+    if type(adjacency) is not Tensor and is_a(adjacency, "torch_geometric", "EdgeIndex"):
+        return _from_pyg_index(adjacency, size)
+    if isinstance(adjacency, Tensor) and adjacency.layout != torch.strided:
+        return _from_torch_sparse(adjacency)
+    if isinstance(adjacency, (Tensor, np.ndarray)):
+        return EdgeList(_edge_index(_tensor(adjacency)))
+    is_pair = isinstance(adjacency, (tuple, list)) and len(adjacency) == 2
+    if is_pair and all(isinstance(ids, (Tensor, np.ndarray)) for ids in adjacency):
+        sources, targets = map(_tensor, adjacency)
+        if sources.dim() != 1 or sources.shape != targets.shape:
+            shapes = f"{list(sources.shape)} and {list(targets.shape)}"
+            raise ValueError(f"a (source, target) pair must be two vectors [E], got {shapes}")
+        return EdgeList(_edge_index(torch.stack([sources, targets])))
     if is_a(adjacency, "torch_geometric.data", "Data"):
-        return _from_data(adjacency, num_nodes)
+        return _from_data(adjacency, size)
     if is_a(adjacency, "torch_sparse", "SparseTensor"):
         rows, columns, values = adjacency.coo()
-        return EdgeList(torch.stack([columns, rows]), values, _side(adjacency.sparse_sizes()))
+        return EdgeList(torch.stack([columns, rows]), values, _size(adjacency.sparse_sizes()))
     if is_a(adjacency, "dgl", "DGLGraph"):
-        if not adjacency.is_homogeneous:
-            raise ValueError("a DGL graph must have one node type and one edge type, and no blocks")
-        return EdgeList(torch.stack(adjacency.edges()), None, adjacency.num_nodes())
+        if len(adjacency.canonical_etypes) != 1:
+            raise ValueError("a DGL graph must have one edge type; pass graph[edge_type]")
+        source, _, target = adjacency.canonical_etypes[0]
+        size = adjacency.num_src_nodes(source), adjacency.num_dst_nodes(target)
+        return EdgeList(torch.stack(adjacency.edges()), None, size)
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(adjacency):
         return _from_scipy(adjacency)
     raise TypeError(
-        "adjacency must be an edge_index tensor, a sparse matrix (torch, torch_sparse or SciPy), "
-        f"a PyG Data or a DGL graph, got {type(adjacency).__name__}"
+        "adjacency must be an edge_index tensor, a (source, target) pair, a sparse matrix (torch, "
+        f"torch_sparse or SciPy), a PyG Data or a DGL graph, got {type(adjacency).__name__}"
     )
 
 
-def _from_edge_index(index: Tensor) -> EdgeList:
-    if index.dtype not in _checks.INDEX_DTYPES:
+def _tensor(array: Any) -> Tensor:
+    if isinstance(array, Tensor):
+        return array
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def _edge_index(edges: Tensor) -> Tensor:
+    if edges.dtype not in _checks.INDEX_DTYPES:
         raise TypeError(
-            f"edge_index must be int32 or int64, got {index.dtype}; convert ids with .long(), "
+            f"edge_index must be int32 or int64, got {edges.dtype}; convert ids with .long(), "
             "or a dense matrix with .to_sparse()"
         )
-    if index.dim() != 2 or index.shape[0] != 2:
+    if edges.dim() != 2 or edges.shape[0] != 2:
         raise ValueError(
-            f"edge_index must have shape [2, E], got {list(index.shape)}; "
+            f"edge_index must have shape [2, E], got {list(edges.shape)}; "
             "transpose a list of pairs with .t()"
         )
-    return EdgeList(index)
+    return edges
 
 
-def _edge_index_size(edge_index: Any, num_nodes: int | None) -> int | None:
-    # Only lower bounds: PyG fills in each side on demand, from the largest id that it sees.
-    sides = [side for side in edge_index.sparse_size() if side is not None]
-    if num_nodes is None and len(sides) == 1:
-        num_nodes = checked_num_nodes(edge_index.as_tensor(), None)
-    return max(sides if num_nodes is None else [*sides, num_nodes], default=None)
+def _from_pyg_index(edge_index: Any, size: Size | None) -> EdgeList:
+    # Its sizes are only lower bounds: PyG fills in each on demand, from the largest id it sees.
+    edges, (S, T) = _edge_index(edge_index.as_tensor()), edge_index.sparse_size()
+    if size is None and (S is None) != (T is None):
+        size, _ = check_ids(edges, None)
+    if size is not None and size[0] != size[1]:
+        return EdgeList(edges, None, (max(S or 0, size[0]), max(T or 0, size[1])))
+    known = [count for count in (S, T, *(size or ())) if count is not None]
+    return EdgeList(edges, None, (max(known), max(known)) if known else None)
 
 
-def _from_data(data: Any, num_nodes: int | None) -> EdgeList:
+def _from_data(data: Any, size: Size | None) -> EdgeList:
     adjacency = data.edge_index if data.edge_index is not None else getattr(data, "adj_t", None)
     if adjacency is None:
         raise ValueError("the Data object has neither edge_index nor adj_t")
-    edges = read(adjacency, data.edge_weight, num_nodes)
+    found = read(adjacency, data.edge_weight, size)
     # Without one of these keys, `data.num_nodes` is a guess from the largest id.
     keys = data.keys()
     is_stated = any(key in ("x", "feat", "pos", "batch", "n_id") or "node" in key for key in keys)
-    return edges._replace(num_nodes=data.num_nodes) if is_stated else edges
+    is_square = found.size is None or found.size[0] == found.size[1]
+    return found._replace(size=(data.num_nodes,) * 2) if is_stated and is_square else found
 
 
-def _side(shape: Any) -> int:
-    if len(shape) != 2 or shape[0] != shape[1]:
-        raise ValueError(f"an adjacency matrix must be square, [N, N], got shape {list(shape)}")
-    if shape[0] > MAX_COUNT:
+def _size(shape: Any) -> Size:
+    if len(shape) != 2:
+        raise ValueError(f"an adjacency matrix must have two dimensions, got shape {list(shape)}")
+    if max(shape) > MAX_COUNT:
         raise ValueError(f"num_nodes must be below 2^31, got a matrix of shape {list(shape)}")
-    return int(shape[0])
+    return int(shape[1]), int(shape[0])
 
 
 def _from_torch_sparse(matrix: Tensor) -> EdgeList:
-    side = _side(matrix.shape)
+    size = _size(matrix.shape)
     if matrix.layout == torch.sparse_csr:
-        index = _expand(matrix.crow_indices(), matrix.col_indices(), side).flip(0)
+        edges = _expand(matrix.crow_indices(), matrix.col_indices(), size[1]).flip(0)
     elif matrix.layout == torch.sparse_csc:
-        index = _expand(matrix.ccol_indices(), matrix.row_indices(), side)
+        edges = _expand(matrix.ccol_indices(), matrix.row_indices(), size[0])
     elif matrix.layout == torch.sparse_coo and matrix.sparse_dim() == 2:
-        return EdgeList(matrix._indices().flip(0), _coo_values(matrix, side), side)
+        edges = _torch.stored_indices(matrix).flip(0)
+        return EdgeList(edges, _coo_values(matrix, edges, size), size)
     else:
         raise TypeError(f"a torch matrix must be plain COO, CSR or CSC, got {matrix.layout}")
-    return EdgeList(index, matrix.values(), side)
+    return EdgeList(edges, matrix.values(), size)
 
 
-def _coo_values(matrix: Tensor, side: int) -> Tensor:
+def _coo_values(matrix: Tensor, edges: Tensor, size: Size) -> Tensor:
     """In the stored order, although only a coalesced matrix has differentiable values."""
-    if not matrix.requires_grad:
-        return matrix._values()
-    if matrix.is_coalesced():
-        return matrix.values()
-    rows, columns = index = matrix._indices()
-    checked_num_nodes(index, side)  # coalescing trusts the ids
-    _, entry, duplicates = (rows * side + columns).unique(return_inverse=True, return_counts=True)
+    if matrix.is_coalesced() or not matrix.requires_grad:
+        return matrix.values() if matrix.requires_grad else _torch.stored_values(matrix)
+    check_ids(edges, size)  # coalescing trusts the ids
+    _, entry, copies = (edges[1] * size[0] + edges[0]).unique(
+        return_inverse=True, return_counts=True
+    )
     merged = matrix.coalesce().values()
-    return matrix._values() + ((merged - merged.detach()) / duplicates)[entry]
+    return _torch.stored_values(matrix) + ((merged - merged.detach()) / copies)[entry]
 
 
-def _expand(offsets: Tensor, minor: Tensor, side: int) -> Tensor:
+def _expand(offsets: Tensor, minor: Tensor, lines: int) -> Tensor:
     """[2, E]: the major and the minor index of each entry of a compressed matrix."""
-    if len(offsets) != side + 1:
+    if len(offsets) != lines + 1:
         problem = f"there are {len(offsets)}"
     elif offsets[0] != 0 or offsets[-1] != len(minor):
         problem = f"they go from {int(offsets[0])} to {int(offsets[-1])}"
     elif (offsets[1:] < offsets[:-1]).any():
         problem = "they decrease"
     else:
-        major = torch.repeat_interleave(offsets.diff(), output_size=len(minor))
-        return torch.stack([major, minor])
+        return torch.stack([torch.repeat_interleave(offsets.diff(), output_size=len(minor)), minor])
     raise ValueError(
-        f"malformed CSR or CSC matrix: its {side + 1} offsets must rise from 0 to the number of "
+        f"malformed CSR or CSC matrix: its {lines + 1} offsets must rise from 0 to the number of "
         f"entries, {len(minor)}, but {problem}"
     )
 
 
 def _from_scipy(matrix: Any) -> EdgeList:
-    def tensor(array: Any) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements=["C", "W"]))
-
-    side = _side(matrix.shape)
-    if matrix.format in ("csr", "csc"):  # SciPy's own conversion trusts the offsets
-        index = _expand(tensor(matrix.indptr), tensor(matrix.indices), side)
-        index = index.flip(0) if matrix.format == "csr" else index
-    else:
-        matrix = matrix.tocoo()
-        index = torch.stack([tensor(matrix.col), tensor(matrix.row)])
-    return EdgeList(index, tensor(matrix.data), side)
+    size, by_rows = _size(matrix.shape), matrix.format == "csr"
+    if by_rows or matrix.format == "csc":  # SciPy's own conversion trusts the offsets
+        edges = _expand(_tensor(matrix.indptr), _tensor(matrix.indices), size[by_rows])
+        return EdgeList(edges.flip(0) if by_rows else edges, _tensor(matrix.data), size)
+    matrix = matrix.tocoo()
+    edges = torch.stack([_tensor(matrix.col), _tensor(matrix.row)])
+    return EdgeList(edges, _tensor(matrix.data), size)

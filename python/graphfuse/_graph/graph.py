@@ -7,71 +7,83 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _backends, _checks
-from .._primitives import Adjacency, Structure
-from .._untraced import untraced
+from .. import _backends, _checks, _torch
+from .._public import check_format, public
 from . import formats, snapshots
 from .normalization import Rule, normalize
+from .structure import Adjacency, Size, Structure
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # in which num_nodes may be a pair
 
 
+@public()
 class Graph:
     """A validated snapshot of a graph, laid out once and cheap to reuse.
 
     Args:
-        adjacency: an `edge_index` ([2, E], row 0 the source), PyG's `EdgeIndex` or `Data`, a DGL
-            graph, or a sparse matrix M (torch, torch_sparse or SciPy), which means `M @ x`.
+        adjacency: an `edge_index` ([2, E], row 0 the source; torch or NumPy), a (source, target)
+            pair, PyG's `EdgeIndex` or `Data`, a DGL graph or block, or a sparse matrix M (torch,
+            torch_sparse or SciPy), which means `M @ x`.
         edge_weight: [E]. Duplicate edges add up. Gradients reach it.
-        num_nodes: N, if the format does not state it and the last nodes may be isolated.
+        num_nodes: N, if the format does not state it and the last nodes may be isolated; or
+            (S, T) for S sources and T targets. The propagations need S = T.
         normalization: "sym" for deg^-1/2 A deg^-1/2, "rw" for deg^-1 A, None for A itself.
         self_loops: give each node that has no loop one of weight 1.
-    """
 
-    __module__ = "graphfuse"  # pickles name the public path
+    >>> graph = gf.Graph(torch.tensor([[0, 1], [1, 2]]), num_nodes=4)
+    >>> graph.num_nodes, graph.num_edges
+    (4, 2)
+    """
 
     def __init__(
         self,
         adjacency: Any,
         edge_weight: Tensor | None = None,
         *,
-        num_nodes: int | None = None,
+        num_nodes: int | tuple[int, int] | None = None,
         normalization: str | None = "sym",
         self_loops: bool = True,
     ) -> None:
-        self._rule = Rule(_checks.normalization(normalization), "missing" if self_loops else "none")
+        self._rule = Rule.of(normalization, self_loops)
         self._adjacency: Adjacency | None = None  # keeps the layouts alive
-        num_nodes = None if num_nodes is None else _checks.count("num_nodes", num_nodes)
-        index, weight, stated = formats.read(adjacency, edge_weight, num_nodes)
-        if num_nodes is None:
-            num_nodes = stated
-        elif stated is not None and num_nodes != stated:
-            raise ValueError(f"num_nodes is {num_nodes}, but the adjacency has {stated} nodes")
-        if snapshots.must_wait() and num_nodes is None and not torch.compiler.is_compiling():
-            num_nodes = formats.checked_num_nodes(index, None)
-        if snapshots.must_wait() and num_nodes is not None:
-            # Values cannot be read while tracing, so the op that gets them checks them.
-            self._edges, self._num_nodes = index.clone(), num_nodes
+        given = None if num_nodes is None else _checked_size(num_nodes)
+        edges, weight, stated = formats.read(adjacency, edge_weight, given)
+        if given is not None and stated is not None and given != stated:
+            found = stated[0] if stated[0] == stated[1] else stated
+            raise ValueError(f"num_nodes is {num_nodes}, but the adjacency has {found} nodes")
+        size = given or stated
+        if size is None and not torch.compiler.is_compiling() and _torch.is_transformed():
+            size, _ = formats.check_ids(edges, None)
+        if size is not None and _torch.values_are_hidden():  # the op that gets them checks them
+            self._edges, self._size = edges.clone(), size
             self._weight = None if weight is None else weight.clone()
         else:
-            self._take_snapshot(index, weight, num_nodes)
+            self._take_snapshot(edges, weight, size)
 
-    @untraced
-    def _take_snapshot(self, index: Tensor, weight: Tensor | None, num_nodes: int | None) -> None:
-        if weight is not None and not weight.requires_grad and bool((weight == 1).all()):
-            weight = None  # the kernels are faster without
-        structure = snapshots.take_structure(index, None if num_nodes is None else int(num_nodes))
-        self._edges, self._num_nodes = structure.edges, structure.num_nodes
-        self._set_weight(structure, weight, wait=True)
+    @_torch.untraced
+    def _take_snapshot(self, edges: Tensor, weight: Tensor | None, size: Size | None) -> None:
+        structure = snapshots.take_structure(edges, size and (int(size[0]), int(size[1])))
+        self._edges, self._size = structure.edges, structure.size
+        self._set_weight(structure, formats.unless_ones(weight), wait=True)
 
     def _set_weight(self, structure: Structure, weight: Tensor | None, *, wait: bool) -> None:
         self._adjacency, self._weight = snapshots.take_weight(structure, weight, wait=wait)
-        backend = _backends.builder_for(self.device)
-        normalize(backend, self._adjacency, self._rule, torch.float32, wait=wait)
+        if self.num_sources == self.num_targets:
+            backend = _backends.builder_for(self.device)
+            normalize(backend, self._adjacency, self._rule, torch.float32, wait=wait)
 
     @property
-    def num_nodes(self) -> int:
-        return self._num_nodes
+    def num_nodes(self) -> int | tuple[int, int]:
+        """N; or (S, T), if the graph is rectangular."""
+        return self._size[0] if self._size[0] == self._size[1] else self._size
+
+    @property
+    def num_sources(self) -> int:
+        return self._size[0]
+
+    @property
+    def num_targets(self) -> int:
+        return self._size[1]
 
     @property
     def num_edges(self) -> int:
@@ -91,11 +103,11 @@ class Graph:
         return self._rule.loops != "none"
 
     def with_weights(self, edge_weight: Tensor) -> Graph:
-        """The same structure and layout with other weights, in the original edge order."""
+        """The same structure and layout with other weights [E], in the original edge order."""
         formats.check_weight_form(edge_weight, self._edges)
         graph = Graph.__new__(Graph)
-        graph._rule, graph._edges, graph._num_nodes = self._rule, self._edges, self._num_nodes
-        if snapshots.must_wait() or self._adjacency is None:
+        graph._rule, graph._edges, graph._size = self._rule, self._edges, self._size
+        if _torch.values_are_hidden() or self._adjacency is None:
             graph._adjacency, graph._weight = self._adjacency, edge_weight.clone()
         else:
             graph._set_weight(self._adjacency.structure, edge_weight, wait=False)
@@ -104,29 +116,23 @@ class Graph:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Graph:
         """This graph on `device`: itself, if it is there already. Laying it out always blocks."""
         edges = self._edges.to(torch.device(device))
-        if edges is self._edges:
-            return self
-        return Graph(
-            edges,
-            None if self._weight is None else self._weight.to(edges.device),
-            num_nodes=self.num_nodes,
-            normalization=self.normalization,
-            self_loops=self.self_loops,
-        )
+        weight = None if self._weight is None else self._weight.to(edges.device)
+        return self if edges is self._edges else Graph(edges, weight, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("num_nodes", "normalization", "self_loops")}
 
     def __getstate__(self) -> dict[str, Any]:
         # Copies, since torch.multiprocessing would move the snapshots into shared memory.
         return {
-            "version": _FORMAT_VERSION,
+            "version": 1 if self.num_sources == self.num_targets else _FORMAT_VERSION,
             "edge_index": self._edges.clone(),
             "edge_weight": None if self._weight is None else self._weight.detach().clone(),
-            "num_nodes": self.num_nodes,
-            "normalization": self.normalization,
-            "self_loops": self.self_loops,
+            **self._options(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _checks.format_version("Graph", state["version"], _FORMAT_VERSION)
+        check_format("Graph", state["version"], _FORMAT_VERSION)
         options = {name: state[name] for name in ("num_nodes", "normalization", "self_loops")}
         Graph.__init__(self, state["edge_index"], state["edge_weight"], **options)
 
@@ -136,6 +142,12 @@ class Graph:
             f"weighted={self._weight is not None}, normalization={self.normalization!r}, "
             f"self_loops={self.self_loops}, device='{self.device}')"
         )
+
+
+def _checked_size(num_nodes: Any) -> Size:
+    is_pair = isinstance(num_nodes, (tuple, list)) and len(num_nodes) == 2
+    sources, targets = num_nodes if is_pair else (num_nodes, num_nodes)
+    return _checks.count("num_nodes", sources), _checks.count("num_nodes", targets)
 
 
 torch.serialization.add_safe_globals([Graph])

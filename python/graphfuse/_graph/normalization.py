@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._primitives import Adjacency, Backend, Memo, Structure
-from .snapshots import loop_edges
+from .kernels import graph_kernels
+from .memo import Memo, memo_for
+from .structure import Adjacency, Structure
 
 # "missing" is graphfuse's rule. The other three are PyG's, one for each of its formats.
 Loops = Literal[
@@ -24,6 +25,12 @@ class Rule(NamedTuple):
     loops: Loops
     fill: float = 1.0  # the weight of an added loop
 
+    @staticmethod
+    def of(normalization: str | None, self_loops: bool) -> "Rule":
+        if normalization not in ("sym", "rw", None):
+            raise ValueError(f"normalization must be 'sym', 'rw' or None, got {normalization!r}")
+        return Rule(normalization, "missing" if self_loops else "none")
+
 
 class Normalized(NamedTuple):
     """P, with per-node vectors in one dtype. Added loops are never stored as edges."""
@@ -38,59 +45,54 @@ class Normalized(NamedTuple):
 
 
 def normalize(
-    backend: Backend, adjacency: Adjacency, rule: Rule, dtype: torch.dtype, *, wait: bool = False
+    backend: str, adjacency: Adjacency, rule: Rule, dtype: torch.dtype, *, wait: bool = False
 ) -> Normalized:
-    structure, memo = adjacency.structure, adjacency.memo
-    kept = structure.memo.remember(("kept", rule.loops), lambda: _kept(structure, rule.loops))
-    if kept is not None:
-        weight = adjacency.weight
-        masked = memo.remember(
-            ("masked", rule.loops),
-            lambda: (kept.float() if weight is None else weight * kept, Memo()),
-        )
-        adjacency = Adjacency(structure, *masked)
+    structure, memo, kept = adjacency.structure, adjacency.memo, None
+    if (loops := structure.loops) is not None and rule.loops in ("last", "replace"):
+        kept = structure.memo.remember(("kept", rule.loops), lambda: _kept(structure, loops, rule))
+    if kept is not None:  # the memo gets the parts: holding an Adjacency would make a cycle
+        parts = memo.remember(("masked", rule.loops), lambda: _masked(adjacency, kept))
+        adjacency = Adjacency(structure, *parts)
 
     def build() -> tuple[Tensor, ...]:
-        degree = memo.remember(("degree", rule.loops), lambda: backend.degrees(adjacency))
-        loops = added_loops(structure, rule, degree)
-        degree = degree + loops
-        if rule.normalization is not None and adjacency.weight is not None:
-            _checks.require(
-                degree >= 0,
-                "edge_weight gives a node a negative degree, which cannot be normalised; "
-                "use normalization=None for signed weights",
-                wait=wait,
-            )
-        return tuple(vector.to(dtype) for vector in scales(degree, loops, rule.normalization))
+        degree = graph_kernels(backend).degrees(adjacency)
+        return scales(adjacency, degree, rule, wait=wait).to(dtype).unbind()
 
     return Normalized(adjacency, rule.normalization, kept, *memo.remember((rule, dtype), build))
 
 
-def added_loops(structure: Structure, rule: Rule, like: Tensor) -> Tensor:
-    loops = torch.full_like(like, 0.0 if rule.loops == "none" else rule.fill)
-    if rule.loops in ("missing", "last"):
-        loops.index_fill_(0, structure.edges[0, loop_edges(structure)].long(), 0.0)
-    return loops
+def scales(adjacency: Adjacency, degree: Tensor, rule: Rule, *, wait: bool) -> Tensor:
+    """[4, N]: the vectors of `Normalized`, from each row's sum before loops are added."""
+    structure = adjacency.structure
+    added: Tensor | float = 0.0 if rule.loops == "none" else rule.fill
+    if structure.loops is not None and rule.loops in ("missing", "last"):
+        has_loop = structure.edges[0, structure.loops].long()
+        added = torch.full_like(degree, rule.fill).index_fill_(0, has_loop, 0.0)
+    degree = degree + added
+    if rule.normalization is not None and adjacency.weight is not None:
+        _checks.require(
+            degree >= 0,
+            "edge_weight gives a node a negative degree, which cannot be normalised; "
+            "use normalization=None for signed weights",
+            wait=wait,
+        )
+    inverse = degree.reciprocal_().nan_to_num_(posinf=0.0, neginf=0.0)
+    if rule.normalization == "sym":
+        root = inverse.sqrt()
+        return torch.stack([root, root, inverse * added, inverse])
+    ones = torch.ones_like(inverse)
+    row = inverse if rule.normalization == "rw" else ones
+    return torch.stack([row, ones, row * added, inverse])
 
 
-def scales(degree: Tensor, loops: Tensor, normalization: str | None) -> tuple[Tensor, ...]:
-    """The four vectors of `Normalized`."""
-    inverse = degree.reciprocal().masked_fill_(degree == 0, 0.0)
-    if normalization == "sym":
-        row = col = inverse.sqrt()
-    else:
-        col = torch.ones_like(degree)
-        row = inverse if normalization == "rw" else col
-    return row, col, row * loops * col, inverse
-
-
-def _kept(structure: Structure, loops: Loops) -> Tensor | None:
-    if loops not in ("last", "replace"):
-        return None
-    dropped = loop_edges(structure)
-    if loops == "last":
+def _kept(structure: Structure, dropped: Tensor, rule: Rule) -> Tensor | None:
+    if rule.loops == "last":
         nodes, order = structure.edges[0, dropped].sort(stable=True)
         dropped = dropped[order[:-1][nodes[:-1] == nodes[1:]]]
     if len(dropped) == 0:
         return None
     return torch.ones_like(structure.edges[0], dtype=torch.bool).index_fill_(0, dropped, False)
+
+
+def _masked(adjacency: Adjacency, kept: Tensor) -> tuple[Tensor, Memo]:
+    return kept.float() if adjacency.weight is None else adjacency.weight * kept, memo_for(kept)

@@ -3,37 +3,31 @@
 An op sees only tensors. Nobody can edit a snapshot, so its address identifies it while it lives.
 """
 
+from collections.abc import Hashable
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .. import _backends, _checks, _memory
-from .._primitives import Adjacency, Structure, compute_dtype
-from .formats import checked_num_nodes
+from .. import _backends, _checks, _memory, _torch
+from .._precision import compute_dtype
+from .formats import check_ids
+from .kernels import graph_kernels
+from .structure import Adjacency, Size, Structure
 
-_structures: WeakValueDictionary[tuple[int, int], Structure] = WeakValueDictionary()
-_adjacencies: WeakValueDictionary[tuple[int, int], Adjacency] = WeakValueDictionary()
-
-
-def must_wait() -> bool:
-    """Whether tensors may be stand-ins, which only the op that gets them can read and lay out."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+_structures: WeakValueDictionary[Hashable, Structure] = WeakValueDictionary()
+_adjacencies: WeakValueDictionary[Hashable, Adjacency] = WeakValueDictionary()
 
 
-def take_structure(index: Tensor, num_nodes: int | None) -> Structure:
-    num_nodes = checked_num_nodes(index, num_nodes)
+def take_structure(index: Tensor, size: Size | None) -> Structure:
+    """Waits for the device, so that later calls need not."""
+    is_loop = index[0] == index[1]
+    size, (num_loops,) = check_ids(index, size, is_loop.count_nonzero())
     with torch.inference_mode(False):  # autograd may have to save it later
-        edges = _memory.empty(index, index.shape, torch.int32).copy_(index)
-    structure = Structure(edges, num_nodes)
-    loop_edges(structure)  # this and `prepare` wait for the device, which later calls must not
-    _backends.builder_for(edges.device).prepare(structure)
-    _structures[edges.data_ptr(), num_nodes] = structure
+        edges = _memory.empty(index, dtype=torch.int32).copy_(index)
+    loops = _torch.true_positions(is_loop, num_loops) if num_loops else None
+    structure = _structures[_identity(edges), size] = Structure(edges, size, loops)
+    graph_kernels(_backends.builder_for(edges.device)).prepare(structure)
     return structure
 
 
@@ -42,40 +36,24 @@ def take_weight(
 ) -> tuple[Adjacency, Tensor | None]:
     """The weighted matrix, and the copy of `weight` in it, still attached to autograd."""
     if weight is None:
-        return Adjacency(structure), None
-    finite = weight.detach().isfinite()
-    _checks.require(finite, "edge_weight must be finite, but has NaN or Inf", wait=wait)
+        return Adjacency.of(structure), None
+    _checks.finite_weights(weight, wait=wait)
     tracked = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(tracked):
         copy = weight.to(compute_dtype(weight.dtype), copy=True).contiguous()
-        adjacency = Adjacency(structure, copy.detach())
-    _adjacencies[id(structure), copy.data_ptr()] = adjacency
+        adjacency = Adjacency.of(structure, copy.detach())
+    _adjacencies[_identity(copy), id(structure)] = adjacency
     return adjacency, copy
 
 
-def find_structure(edges: Tensor, num_nodes: int) -> Structure | None:
-    structure = _structures.get((edges.data_ptr(), num_nodes))
-    return structure if structure is not None and _same_view(structure.edges, edges) else None
-
-
-def find_adjacency(structure: Structure, weight: Tensor | None) -> Adjacency | None:
-    if weight is None:
-        return Adjacency(structure)
-    found = _adjacencies.get((id(structure), weight.data_ptr()))
-    if found is None or found.weight is None or not _same_view(found.weight, weight):
+def find(edges: Tensor, weight: Tensor | None, size: Size) -> Adjacency | None:
+    """The matrix, if `edges` is a snapshot. `weight` is copied if it is none itself."""
+    structure = _structures.get((_identity(edges), size))
+    if structure is None:
         return None
-    return found
+    found = None if weight is None else _adjacencies.get((_identity(weight), id(structure)))
+    return found or take_weight(structure, weight)[0]
 
 
-def loop_edges(structure: Structure) -> Tensor:
-    """The ids of the edges that are self loops, ascending."""
-    source, target = structure.edges
-    return structure.memo.remember("loops", lambda: (source == target).nonzero()[:, 0])
-
-
-def _same_view(snapshot: Tensor, tensor: Tensor) -> bool:
-    return (
-        snapshot.data_ptr() == tensor.data_ptr()
-        and snapshot.shape == tensor.shape
-        and snapshot.device == tensor.device
-    )
+def _identity(x: Tensor) -> Hashable:
+    return x.data_ptr(), x.shape, x.device

@@ -1,17 +1,15 @@
-"""What one call needs to know of its graph argument."""
+"""What a propagation needs to know of its graph argument."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
-from .. import _checks
-from .._primitives import Adjacency
-from .._untraced import untraced
-from . import cache, formats, snapshots
+from .. import _checks, _torch
+from . import cache, formats
 from .graph import Graph
 from .normalization import Rule
+from .structure import Adjacency
 
 DEFAULT_RULE = Rule("sym", "missing")
 
@@ -23,26 +21,32 @@ class GraphView(NamedTuple):
     keep_alive: Adjacency | None = None  # the op finds its layouts only while this lives
 
 
-def is_traced(x: Tensor) -> bool:
-    """Whether this call is being recorded, so that nothing may be served from a cache."""
-    return snapshots.must_wait() or torch.jit.is_tracing() or isinstance(x, FakeTensor) or x.is_meta
-
-
 def as_given(
-    x: Tensor, graph: Any, edge_weight: Tensor | None = None, rule: Rule = DEFAULT_RULE
+    x: Tensor,
+    graph: Any,
+    edge_weight: Tensor | None = None,
+    rule: Rule = DEFAULT_RULE,
+    reverse: bool = False,
 ) -> GraphView:
-    """The edges of `graph`, checked against x in all but their values. A Graph has its own rule."""
-    num_nodes: int | None
+    """The edges of `graph`, checked against x in all but their values.
+
+    A Graph has its own rule. `reverse` flips raw edges.
+    """
+    num_nodes = x.shape[-2]
     if isinstance(graph, Graph):
         if edge_weight is not None:
             raise ValueError("edge_weight was given beside a Graph; use graph.with_weights(w)")
-        view, num_nodes = GraphView(graph._edges, graph._weight, graph._rule), graph._num_nodes
+        view, stated = (
+            GraphView(graph._edges, graph._weight, graph._rule),
+            formats.side(graph._size),
+        )
     else:
-        index, weight, num_nodes = formats.read(graph, edge_weight, x.shape[-2])
-        view = GraphView(index, weight, rule)
-    if num_nodes is not None and num_nodes != x.shape[-2]:
+        edges, weight, size = formats.read(graph, edge_weight, (num_nodes, num_nodes))
+        view = GraphView(edges.flip(0) if reverse else edges, weight, rule)
+        stated = num_nodes if size is None else formats.side(size)
+    if stated != num_nodes:
         raise ValueError(
-            f"the features have {x.shape[-2]} rows, but the graph has num_nodes = {num_nodes}; "
+            f"the features have {num_nodes} rows, but the graph has num_nodes = {stated}; "
             "if the last nodes are isolated, build the Graph with num_nodes="
         )
     _checks.same_device("the graph", view.edges, "the feature tensor", x)
@@ -54,48 +58,37 @@ def laid_out(
     graph: Any,
     edge_weight: Tensor | None = None,
     rule: Rule = DEFAULT_RULE,
-    *,
     reverse: bool = False,
 ) -> GraphView:
-    """`as_given`, with a raw graph swapped for its cached snapshot. `reverse` flips raw edges."""
-    if isinstance(graph, Graph):
-        return as_given(x, graph, edge_weight, rule)
-    if torch.compiler.is_compiling() and _has_dense_edges(graph):
-        return _raw(x, graph, edge_weight, rule, reverse)
+    """`as_given`, with a raw graph swapped for its cached snapshot."""
+    if isinstance(graph, Graph) or (torch.compiler.is_compiling() and _has_dense_edges(graph)):
+        return as_given(x, graph, edge_weight, rule, reverse)
     return _cached(x, graph, edge_weight, rule, reverse)
 
 
+def _owner(graph: Any) -> Any:
+    """The object that holds the edges, for as long as a layout of them is of use."""
+    if formats.is_a(graph, "torch_geometric.data", "Data") and graph.edge_index is not None:
+        return graph.edge_index
+    return graph[0] if isinstance(graph, (tuple, list)) and graph else graph
+
+
 def _has_dense_edges(graph: Any) -> bool:
-    if formats.is_a(graph, "torch_geometric.data", "Data"):
-        graph = graph.edge_index
-    return isinstance(graph, Tensor) and graph.layout == torch.strided
+    return isinstance(owner := _owner(graph), Tensor) and owner.layout == torch.strided
 
 
-def _raw(x: Tensor, graph: Any, edge_weight: Tensor | None, rule: Rule, reverse: bool) -> GraphView:
-    view = as_given(x, graph, edge_weight, rule)
-    return view._replace(edges=view.edges.flip(0)) if reverse else view
-
-
-@untraced  # only an edge_index can be traced; other formats need a Graph built outside
-def _cached(
-    x: Tensor, graph: Any, edge_weight: Tensor | None, rule: Rule, reverse: bool
-) -> GraphView:
-    if is_traced(x):
-        return _raw(x, graph, edge_weight, rule, reverse)
-    is_whole = edge_weight is None and not reverse
-    if is_whole and (found := cache.recall_rows(graph, x.shape[-2], x.device)):
+@_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
+def _cached(x: Tensor, graph: Any, given: Tensor | None, rule: Rule, reverse: bool) -> GraphView:
+    if _torch.is_traced(x):
+        return as_given(x, graph, given, rule, reverse)
+    size, is_whole = (x.shape[-2], x.shape[-2]), given is None and not reverse
+    if is_whole and (found := cache.recall_rows(graph, size, x.device)):
         return GraphView(found.structure.edges, found.weight, rule, found)
 
-    view = as_given(x, graph, edge_weight, rule)
-    is_data = formats.is_a(graph, "torch_geometric.data", "Data")
-    owner = graph.edge_index if is_data and graph.edge_index is not None else graph
-    weight = view.weight
-    is_matrix = owner is not view.edges and edge_weight is None and not is_data
-    if is_matrix and weight is not None and not weight.requires_grad and (weight == 1).all():
-        weight = None  # the kernels are faster without
-    adjacency, weight = cache.lookup(
-        owner, view.edges, weight, x.shape[-2], trust_versions=owner is view.edges, reverse=reverse
-    )
+    (edges, weight, *_), owner = as_given(x, graph, given, rule), _owner(graph)
+    if given is None and owner is graph:  # a matrix has values even when it has no weights
+        weight = formats.unless_ones(weight)
+    adjacency, weight = cache.lookup(owner, edges, weight, size, reverse=reverse)
     if is_whole:
         cache.remember_rows(graph, adjacency)
     return GraphView(adjacency.structure.edges, weight, rule, adjacency)

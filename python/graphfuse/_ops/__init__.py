@@ -1,4 +1,1 @@
-"""The torch.library ops: one schema each, with its fake and its autograd.
-
-Exported programs name these ops, so a schema may only gain arguments with defaults.
-"""
+"""One folder for each family of ops. docs/architecture.md says what its files are for."""

@@ -1,5 +1,10 @@
-"""Registering ops, and differentiating them a second time."""
+"""The one way from a call to its kernel, with autograd and torch.library where they are needed.
 
+Exported programs name the ops and their arguments, so a schema may only gain arguments, at its
+end and with defaults.
+"""
+
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,26 +12,27 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import _backends
-from .._primitives import Backend
+from .. import _backends, _torch
 
 _library = torch.library.Library("graphfuse", "DEF")
-_is_transformed = torch._C._are_functorch_transforms_active
-_is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
+Outputs = tuple[Tensor | None, ...]
 
 
-def backend_on(name: str, x: Tensor) -> Backend:
-    """The back end that an op names. An exported program may have moved since it was chosen."""
-    if problem := _backends.why_not(name, x.device):
-        raise RuntimeError(
-            f"the {name!r} back end cannot run on {x.device}: {problem} "
-            "(an exported program keeps the back end that it was exported with)"
-        )
-    return _backends.load(name)
+class Binding:
+    """What an op derives from its arguments: its kernels, the layout, and so on.
+
+    Backward gets forward's. One that `spans_ranks` holds what no schema can carry.
+    """
+
+    spans_ranks = False
 
 
 class Op:
-    """A torch.library op under an autograd.Function.
+    """An eager call runs `kernel(bind(*inputs), *inputs)`. Any other goes through the dispatcher.
+
+    `kernel` and `fake` return a tuple, with None for an output that is not wanted. No kernel runs
+    if the first input is empty. `check` is for traced and exported programs, which call the op on
+    whatever they are given.
 
     `custom_op` and `register_autograd` would do, but they cost more per call than all the steps
     on a small graph, and they drop forward-mode tangents without a word.
@@ -35,64 +41,108 @@ class Op:
     def __init__(
         self,
         schema: str,
-        kernel: Callable[..., Any],
-        fake: Callable[..., Any],
-        *,
-        capturable: bool = True,
+        bind: Callable[..., Binding],
+        kernel: Callable[..., Outputs],
+        fake: Callable[..., Outputs],
+        check: Callable[..., None] | None = None,
+        tags: Sequence[torch.Tag] = (),
     ) -> None:
-        tags = [torch.Tag.pt2_compliant_tag] + ([] if capturable else [torch.Tag.cudagraph_unsafe])
-        self._name = _library.define(schema, tags=tags)
-        _library.impl(self._name, kernel, "CompositeExplicitAutograd")
-        self._overload = getattr(torch.ops.graphfuse, self._name).default
-        torch.library.register_fake(self._overload, fake, lib=_library)
+        self._bind, self._kernel, self._fake = bind, kernel, fake
+        arguments = re.split(r"[()]", schema)[1].split(", ")
+        self._tensors = [i for i, argument in enumerate(arguments) if argument.startswith("Tensor")]
+        self._num_inputs, backend = len(arguments), arguments.index("str backend")
         self._function: Any = None
 
-    def define_gradient(self, save: Callable[..., None], gradients: Callable[..., Any]) -> None:
-        """`gradients` need only return those of the leading inputs.
+        def checked(*inputs: Any) -> Any:
+            hint = " (an exported program keeps the back end that it was exported with)"
+            _backends.require(inputs[backend], inputs[0].device, hint)
+            if check is not None:
+                check(*inputs)
+            return _as_declared(self._run(None, inputs)[1], inputs)
 
-        What `save` puts in `ctx.held` is released when saved tensors are.
+        self._name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
+        _library.impl(self._name, checked, "CompositeExplicitAutograd")
+        self._overload = getattr(torch.ops.graphfuse, self._name).default
+        torch.library.register_fake(
+            self._overload, lambda *inputs: _as_declared(fake(*inputs), inputs), lib=_library
+        )
+
+    def define_gradient(
+        self, save: Callable[..., None], gradients: Callable[..., Any], differentiable: int = 1
+    ) -> None:
+        """`gradients(ctx, *grads)` need only return those of the leading inputs.
+
+        It gets those of the first `differentiable` outputs, and finds forward's `ctx.binding`.
         """
-        num_inputs = len(self._overload._schema.arguments)
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self._without_autograd(*inputs)
+        def forward(ctx: Any, run: Callable[..., Any], binding: Any, *inputs: Any) -> Outputs:
+            ctx.binding, outputs = run(binding, inputs)
             ctx.set_materialize_grads(False)
-            ctx.held = None
-            save(ctx, inputs, output)
-            return output
+            ctx.mark_non_differentiable(*[x for x in outputs[differentiable:] if x is not None])
+            save(ctx, inputs, outputs)
+            return outputs
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-            leading = () if all(grad is None for grad in grads) else gradients(ctx, *grads)
-            if not _is_graph_retained():
-                ctx.held = None
-            return (*leading, *[None] * (num_inputs - len(leading)))
+            if torch.is_grad_enabled() and ctx.binding and ctx.binding.spans_ranks:
+                raise RuntimeError(
+                    "second derivatives (create_graph=True) are not supported with a ShardedGraph "
+                    "or a process_group"
+                )
+            grads = grads[:differentiable]
+            leading = gradients(ctx, *grads) if any(x is not None for x in grads) else ()
+            if not _torch.is_graph_retained():
+                ctx.binding = None  # or a loss that is kept would keep the graph
+            return (None, None, *leading) + (None,) * (self._num_inputs - len(leading))
+
+        def dispatched(*inputs: Any) -> Any:
+            tensors = [x for x in inputs if isinstance(x, Tensor)]
+            return _as_declared(self._track(self._redispatch, None, inputs, tensors), inputs)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         self._function = type(f"Graphfuse_{self._name}", (torch.autograd.Function,), methods)
-        _library.impl(self._name, self._with_autograd, "Autograd")
+        _library.impl(self._name, dispatched, "Autograd")
 
-    def __call__(self, *inputs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or _is_transformed():
-            return self._overload(*inputs)
-        return self._with_autograd(*inputs)  # saves a trip through the dispatcher
+    def __call__(self, *inputs: Any, binding: Binding | None = None) -> Sequence[Any]:
+        if torch.compiler.is_compiling():
+            return _as_tuple(self._overload(*inputs))
+        tensors = [x for i in self._tensors if (x := inputs[i]) is not None]
+        if _torch.needs_dispatcher(tensors) and not (binding and binding.spans_ranks):
+            return _as_tuple(self._overload(*inputs))
+        return self._track(self._run, binding, inputs, tensors)
 
-    def _with_autograd(self, *inputs: Any) -> Any:
-        if forward_ad._current_level >= 0 or _is_transformed():
-            _refuse_other_modes([value for value in inputs if isinstance(value, Tensor)])
-        if self._function and torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-            return self._function.apply(*inputs)
-        return self._without_autograd(*inputs)
+    def _track(
+        self, run: Callable[..., Any], binding: Any, inputs: Sequence[Any], tensors: list[Tensor]
+    ) -> Outputs:
+        if _torch.is_transformed():
+            _refuse_other_modes(tensors)
+        if self._function and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return self._function.apply(run, binding, *inputs)
+        return run(binding, inputs)[1]
 
-    def _without_autograd(self, *inputs: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return self._overload(*inputs)
+    def _run(self, binding: Binding | None, inputs: Sequence[Any]) -> tuple[Any, Outputs]:
+        if inputs[0].numel() == 0:
+            return None, tuple(None if x is None else x.zero_() for x in self._fake(*inputs))
+        binding = binding or self._bind(*inputs)
+        return binding, self._kernel(binding, *inputs)
+
+    def _redispatch(self, _: None, inputs: Sequence[Any]) -> tuple[None, Outputs]:
+        with _torch.below_autograd():
+            return None, _as_tuple(self._overload(*inputs))
+
+
+def _as_declared(outputs: Outputs, inputs: Sequence[Any]) -> Any:
+    tensors = tuple(inputs[0].new_empty(0) if x is None else x for x in outputs)
+    return tensors if len(tensors) > 1 else tensors[0]
+
+
+def _as_tuple(outputs: Any) -> Outputs:
+    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
 
 def _refuse_other_modes(tensors: Sequence[Tensor]) -> None:
-    transformed = _is_transformed() and torch.is_grad_enabled()
-    for tensor in tensors:
-        has_tangent = forward_ad.unpack_dual(tensor).tangent is not None
-        if has_tangent or (transformed and tensor.requires_grad):
+    takes_grad = _torch.is_vmap_or_grad_active() and torch.is_grad_enabled()
+    for x in tensors:
+        if forward_ad.unpack_dual(x).tangent is not None or (takes_grad and x.requires_grad):
             raise NotImplementedError(
                 "graphfuse's fused ops support neither forward-mode AD nor torch.func's "
                 "derivatives; use torch.autograd.grad, or the same function in graphfuse.reference"

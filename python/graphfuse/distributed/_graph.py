@@ -10,17 +10,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _calls, _checks
-from .._algorithms.recurrence import Schedule
+from .. import _checks
 from .._graph import formats
 from .._graph.normalization import Rule
-from .._primitives import NormOptions, compute_dtype
-from . import _autograd, _partition
+from .._graph.view import GraphView
+from .._ops.norm.kernels import NormOptions
+from .._ops.propagate import calls
+from .._ops.propagate.schedule import Schedule
+from .._precision import compute_dtype
+from .._public import public
+from . import _partition
+from ._norm import NormGroup, with_phantom
+from ._propagate import sharded_recurrence
 from ._ranks import Ranks
 from ._shard import Shard
 
 
-class ShardedGraph(_calls.Sharded):
+@public("graphfuse.distributed")
+class ShardedGraph(calls.Sharded):
     """A graph spread over ranks, to pass in place of a Graph with this rank's rows as features.
 
     Every rank of the group builds it, and later calls it, at the same point. Each owns a range of
@@ -37,8 +44,6 @@ class ShardedGraph(_calls.Sharded):
         process_group: by default, all processes.
     """
 
-    __module__ = "graphfuse.distributed"
-
     @torch.compiler.disable
     def __init__(
         self,
@@ -53,13 +58,15 @@ class ShardedGraph(_calls.Sharded):
     ) -> None:
         ranks = Ranks.of(process_group)
         with ranks.together() as settings:
-            rule = Rule(_checks.normalization(normalization), "missing" if self_loops else "none")
+            rule = Rule.of(normalization, self_loops)
             index, weight, stated = formats.read(adjacency, edge_weight)
             cuts = None
             if boundaries is not None:
                 cuts = _partition.checked_boundaries(boundaries, ranks.size)
-            num_nodes = _stated_num_nodes(num_nodes, stated, cuts)
-            nodes_seen = formats.checked_num_nodes(index, num_nodes)
+            num_nodes = _stated_num_nodes(num_nodes, stated and formats.side(stated), cuts)
+            (nodes_seen, _), _ = formats.check_ids(
+                index, None if num_nodes is None else (num_nodes,) * 2
+            )
             index, weight = _partition.sorted_by_target(index, _checked_weight(weight))
             settings.update(num_nodes=num_nodes, boundaries=cuts, normalization=normalization)
             settings.update({"self_loops": bool(self_loops), "the device type": index.device.type})
@@ -74,6 +81,7 @@ class ShardedGraph(_calls.Sharded):
         index, weight = _partition.send_to_owners(ranks, index, weight, self._boundaries)
         with torch.inference_mode(False):  # it may be used for training later
             self._shard = Shard(ranks, index, weight, self._boundaries, rule)
+        self._group = NormGroup(ranks.group)
 
     @property
     def num_nodes(self) -> int:
@@ -118,34 +126,36 @@ class ShardedGraph(_calls.Sharded):
         return self._shard.rule.loops != "none"
 
     @torch.compiler.disable
-    def _iterate(
+    def _runner(
         self,
         z: Tensor,
         h: Tensor | None,
         schedule: Schedule,
         batch: Tensor | None,
         every_step: NormOptions | None,
-    ) -> Tensor:
+    ) -> calls.Run:
+        """`calls.runner` on this rank's rows."""
+        shard, dtype = self._shard, compute_dtype(z.dtype)
         # Ranks that disagree would wait for each other, or read one another's rows as garbage.
-        with self._shard.ranks.together(self.device) as settings:
-            self._check_call(z, schedule, batch, every_step)
-            recurrence = _autograd.ShardedRecurrence(self._shard, schedule, self.num_nodes, z.dtype)
+        with shard.ranks.together(self.device) as settings:
+            self._check_call(z, schedule, batch)
+            view = GraphView(shard.inner.structure.edges, None, shard.rule)
+            iterate = calls.runner(z, view, schedule, None, 1, every_step)
+            recurrence = sharded_recurrence(shard, schedule, every_step, self.num_nodes, dtype)
             tracked = z.requires_grad or (h is not None and h.requires_grad)
             settings["the features' shape, rows aside,"] = [*z.shape[:-2], z.shape[-1]]
             settings["the features' dtype"] = z.dtype
             settings["whether the features need a gradient"] = tracked and torch.is_grad_enabled()
-            settings["K"] = recurrence.steps
-            settings.update(schedule._asdict(), every_step=every_step)
-        if 0 in z.shape[:-2]:
-            return z.clone() if h is None else z + h
-        run = functools.partial(_autograd.iterate, recurrence, every_step)
-        if z.dim() == 2:
-            return run(z, h)
-        return _calls.over_leading_dimensions(run, z, h, one_by_one=every_step is not None)
+            settings.update({"K": recurrence.steps, **schedule._asdict()}, every_step=every_step)
 
-    def _check_call(
-        self, z: Tensor, schedule: Schedule, batch: Tensor | None, every_step: NormOptions | None
-    ) -> None:
+        @torch.compiler.disable
+        def run(z: Tensor, h: Tensor | None, eps: float | None) -> tuple[Tensor, None]:
+            inputs = with_phantom(z), None if h is None else with_phantom(h)
+            return iterate(*inputs, None, binding=recurrence)[0][: len(z)], None
+
+        return run
+
+    def _check_call(self, z: Tensor, schedule: Schedule, batch: Tensor | None) -> None:
         if z.shape[-2] != self._shard.num_rows:
             raise ValueError(
                 f"the features have {z.shape[-2]} rows, but this rank owns {self._shard.num_rows} "
@@ -156,12 +166,6 @@ class ShardedGraph(_calls.Sharded):
             raise ValueError("batch is not supported with a ShardedGraph, which is one graph")
         if schedule.dropout:
             raise ValueError("dropout of edges is not supported with a ShardedGraph; use dropout=0")
-        schedule.check_normalization(self.normalization)
-        if every_step is not None:
-            _checks.every_step_width(z)
-
-    def _resnorm(self, z: Tensor, options: NormOptions) -> tuple[Tensor, Tensor]:
-        return _autograd.resnorm(z, options, self._shard.ranks)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedGraph:
         return self  # it never changes
@@ -206,7 +210,7 @@ def _checked_weight(weight: Tensor | None) -> Tensor | None:
             "a ShardedGraph gives edge_weight no gradient, but it needs one; "
             "pass edge_weight.detach()"
         )
-    _checks.require(weight.isfinite(), "edge_weight must be finite, but has NaN or Inf", wait=True)
+    _checks.finite_weights(weight, wait=True)
     return weight
 
 

@@ -1,49 +1,77 @@
-"""What FusedResNorm does with a process_group."""
+"""ResNorm over the rows of all ranks."""
 
 from __future__ import annotations
 
 from typing import Any, NoReturn
 
-import torch.distributed as dist
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .. import _calls
-from .._graph.view import GraphView
-from .._primitives import NormOptions
-from . import _autograd
-from ._graph import ShardedGraph
+from .. import _backends
+from .._graph.groups import Groups, groups_of
+from .._ops.norm import ops
+from .._ops.norm.kernels import Norm, NormKernels, NormOptions, norm_kernels
+from .._ops.propagate.calls import Sharded
 from ._ranks import Ranks
+
+
+def with_phantom(x: Tensor) -> Tensor:
+    """Kernels need a row, and a rank without any must still join every collective, both ways."""
+    return x if x.shape[-2] else pad(x, (0, 0, 0, 1))
+
+
+class NormAcrossRanks:
+    """`NormKernels` whose summaries cover all ranks. A phantom row counts for nothing."""
+
+    def __init__(self, local: NormKernels, ranks: Ranks, is_phantom: bool) -> None:
+        self._local, self._ranks, self._is_phantom = local, ranks, is_phantom
+        self.moments, self.row_dots, self.affine = local.moments, local.row_dots, local.affine
+
+    def gather(self, part: Tensor) -> Tensor:
+        return self._ranks.gather(torch.zeros_like(part) if self._is_phantom else part)
+
+    def summarize(self, moments: Tensor, groups: Groups) -> Tensor:
+        totals, peaks, ties, rows = self.gather(self._local.summarize(moments, groups)).unbind(2)
+        peak = peaks.amax(0)
+        return torch.stack([totals.sum(0), peak, (ties * (peaks == peak)).sum(0), rows.sum(0)], 1)
+
+    def forward_affine(
+        self, options: NormOptions, groups: Groups, moments: Tensor, summary: Tensor | None = None
+    ) -> Norm:
+        return self._local.forward_affine(options, groups, moments, self.summarize(moments, groups))
+
+    def summarize_grad(self, norm: Norm, dots: Tensor) -> Tensor:
+        # Given the global summary in `norm`, both gradients are sums over rows.
+        return self.gather(self._local.summarize_grad(norm, dots)).sum(0)
+
+    def backward_affine(
+        self, norm: Norm, dots: Tensor, width: int, shared: Tensor | None = None
+    ) -> Tensor:
+        return self._local.backward_affine(norm, dots, width, self.summarize_grad(norm, dots))
 
 
 class NormGroup:
     """The ranks that share one set of statistics."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: torch.distributed.ProcessGroup) -> None:
         self.ranks = Ranks(group)
 
-    def resnorm(
-        self,
-        x: Tensor,
-        options: NormOptions,
-        batch: Tensor | None,
-        batch_size: int,
-        *,
-        fixed: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """`_calls.resnorm` over the rows of all ranks."""
-        if batch is not None:
-            raise ValueError(
-                "process_group makes the rows of all ranks one graph, but batch asks for "
-                "statistics per graph; graphs that each lie on one rank need no process_group"
-            )
-        if fixed is not None or 0 in x.shape[:-2]:  # there are no statistics to share
-            return _calls.resnorm(x, options, None, batch_size, fixed=fixed)
-        return _autograd.resnorm(x, options, self.ranks)
+    @torch.compiler.disable
+    def resnorm(self, x: Tensor, options: NormOptions) -> tuple[Tensor, Tensor]:
+        """ResNorm over the rows [..., n, D] of all ranks, and its `Norm.summary`."""
+        backend, rows = _backends.name_for(x.device), with_phantom(x)
+        kernels = NormAcrossRanks(norm_kernels(backend), self.ranks, rows is not x)
+        binding = ops.NormBinding(kernels, groups_of(rows, None, 1), spans_ranks=True)
+        out, _, summary, _ = ops.resnorm(
+            rows, None, None, None, 1, *options, backend, binding=binding
+        )
+        return out[..., : x.shape[-2], :], summary
 
-    def check_graph(self, graph: GraphView | _calls.Sharded, every_step: bool) -> None:
+    def check_graph(self, graph: Any, every_step: bool) -> None:
         """Check that FusedGCNPlus can honour this group on `graph`."""
-        if isinstance(graph, ShardedGraph):
-            ours, theirs = self.ranks.members(), graph._shard.ranks.members()
+        if isinstance(graph, Sharded):
+            ours, theirs = self.ranks.members(), graph._group.ranks.members()
             if ours != theirs:
                 raise ValueError(
                     f"the norm's process_group has the ranks {ours}, but the ShardedGraph is "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -30,7 +30,7 @@ class Ranks:
             raise RuntimeError(
                 "there is no process group; call torch.distributed.init_process_group() first"
             )
-        return Ranks(dist.distributed_c10d._get_default_group() if group is None else group)
+        return Ranks(cast(dist.ProcessGroup, dist.group.WORLD) if group is None else group)
 
     def members(self) -> list[int]:
         return sorted(dist.get_process_group_ranks(self.group))

@@ -1,20 +1,21 @@
 """One rank's rows of the normalised adjacency, and the rows it trades with other ranks.
 
 A rank owns n nodes and the edges that end at them. Those that also start there are `inner`. The
-others are `crossing`, and their sources are the rank's halo. Back ends know only square matrices
-with at least one row, so `crossing` is padded to a square and an empty shard gets a phantom node.
+others are `crossing`, and their sources are the rank's halo. An empty shard gets a phantom node.
 """
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from .. import _backends, _checks
+from .. import _backends
 from .._graph import snapshots
-from .._graph.normalization import Normalized, Rule, added_loops, scales
-from .._primitives import Adjacency, Memo, Operator, total_dtype
+from .._graph.kernels import graph_kernels
+from .._graph.memo import memo_for
+from .._graph.normalization import Normalized, Rule, scales
+from .._graph.structure import Adjacency
+from .._ops.propagate.kernels import Operator
 from ._partition import count_by_owner
 from ._ranks import Ranks
 
@@ -33,10 +34,12 @@ class Shard:
         self.ranks, self.rule, self.device = ranks, rule, index.device
         start, stop = boundaries[ranks.rank : ranks.rank + 2]
         self.num_rows, self.num_edges = stop - start, index.shape[1]
-        self._memo = Memo()
+        self._memo = memo_for(index)
         with ranks.together():
             halo = self._split(index, weight, start, stop)
-            self._scales = self._normalize()
+            degrees = graph_kernels(_backends.name_for(self.device)).degrees
+            degree = degrees(self.inner) + degrees(self.crossing)
+            self._scales = scales(self.inner, degree, rule, wait=True)
         self.num_halo = len(halo)
 
         # Rank r holds halo_counts[r] of our halo, and needs the next shared_counts[r] shared_rows.
@@ -46,60 +49,36 @@ class Shard:
         _, col_scale, _, inverse_degree = self._scales
         self._halo_scale = self.fetch(col_scale[self.shared_rows])
         self.largest_inverse_degree = ranks.gather(inverse_degree.amax(0, True)).amax().cpu()
-        buffer_rows = max(self.crossing.structure.num_nodes, len(wanted))
+        buffer_rows = max(*self.crossing.structure.size, len(wanted))
         self.largest_buffer_rows = max(ranks.gather_objects(buffer_rows))
 
     def _split(self, index: Tensor, weight: Tensor | None, start: int, stop: int) -> Tensor:
         """Lay out `inner` and `crossing`, and return the halo's global ids, ascending."""
 
-        def adjacency(chosen: Tensor, sources: Tensor, side: int) -> Adjacency:
+        def adjacency(chosen: Tensor, sources: Tensor, num_sources: int) -> Adjacency:
             edges = torch.stack([sources, index[1, chosen] - start])
-            structure = snapshots.take_structure(edges, side)
-            return Adjacency(structure, None if weight is None else weight[chosen])
+            structure = snapshots.take_structure(edges, (num_sources, rows))
+            return Adjacency.of(structure, None if weight is None else weight[chosen])
 
-        is_inner = (index[0] >= start) & (index[0] < stop)
-        side = max(stop - start, 1)
-        self.inner = adjacency(is_inner, index[0, is_inner] - start, side)
+        is_inner, rows = (index[0] >= start) & (index[0] < stop), max(stop - start, 1)
+        self.inner = adjacency(is_inner, index[0, is_inner] - start, rows)
         halo, positions = index[0, ~is_inner].unique(return_inverse=True)
-        self.crossing = adjacency(~is_inner, positions.int(), max(side, len(halo)))
+        self.crossing = adjacency(~is_inner, positions.int(), len(halo))
         return halo
-
-    def _normalize(self) -> tuple[Tensor, ...]:
-        backend = _backends.load(_backends.name_for(self.device))
-        degree = backend.degrees(self.inner)
-        loops = added_loops(self.inner.structure, self.rule, degree)
-        degree = degree + backend.degrees(self.crossing)[: len(degree)] + loops
-        if self.rule.normalization is not None:
-            _checks.require(
-                degree >= 0,
-                "edge_weight gives a node a negative degree, which cannot be normalised; "
-                "use normalization=None for signed weights",
-                wait=True,
-            )
-        return scales(degree.to(total_dtype(self.device)), loops, self.rule.normalization)
 
     def matrix(self, dtype: torch.dtype) -> Normalized:
         """The block of P between this rank's own nodes."""
-        vectors = self._memo.remember(("inner", dtype), lambda: [v.to(dtype) for v in self._scales])
+        vectors = self._memo.remember(("inner", dtype), lambda: self._scales.to(dtype).unbind())
         return Normalized(self.inner, self.rule.normalization, None, *vectors)
 
     def crossing_operator(self, dtype: torch.dtype, gain: float) -> Operator:
         """`gain` times the block of P from the halo to this rank's own nodes."""
+        col_scale = self._memo.remember(("halo", dtype), lambda: self._halo_scale.to(dtype))
+        return Operator(self.crossing, False, gain, self.matrix(dtype).row_scale, col_scale)
 
-        def build() -> tuple[Tensor, Tensor, Tensor]:
-            side = self.crossing.structure.num_nodes
-            row, col = (
-                pad(scale.to(dtype), (0, side - len(scale)), value=1.0)
-                for scale in (self._scales[0], self._halo_scale)
-            )
-            return row, col, torch.zeros_like(row)
-
-        vectors = self._memo.remember(("crossing", dtype), build)
-        return Operator(self.crossing, False, gain, *vectors)
-
-    def fetch(self, shared: Tensor, out: Tensor | None = None) -> Tensor:
+    def fetch(self, shared: Tensor) -> Tensor:
         """Send one row for each of `shared_rows`, and receive one for each halo node."""
-        return self.ranks.exchange(shared, self.shared_counts, self.halo_counts, out)
+        return self.ranks.exchange(shared, self.shared_counts, self.halo_counts)
 
     def add_at_owners(self, halo: Tensor, total: Tensor) -> None:
         """The transpose of `fetch`: add each halo row to its owner's row of `total`."""

@@ -1,7 +1,7 @@
 """Dropout and a linear layer that keep bag-of-words features sparse."""
 
 import copy
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,7 @@ class SparseFeatures:
         self._by_row = _Rows(_offsets(rows, x.shape[0]), columns)
         self._by_column = _Rows(_offsets(columns, x.shape[1]), rows[self._column_order])
 
-    def to(self, device: torch.device | str) -> Self:
+    def to(self, device: torch.device | str) -> "SparseFeatures":
         """The same matrix on another device."""
         moved = self._with_values(self._values.to(device))
         moved._column_order = self._column_order.to(device)
@@ -52,7 +52,7 @@ class SparseFeatures:
         moved._by_column = _Rows(*(part.to(device) for part in self._by_column))
         return moved
 
-    def _with_values(self, values: Tensor) -> Self:
+    def _with_values(self, values: Tensor) -> "SparseFeatures":
         other = copy.copy(self)
         other._values = values
         return other

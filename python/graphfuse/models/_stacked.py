@@ -75,7 +75,7 @@ class GCNStar(_Stack):
         step = gf.gcn_plus_step(
             h, torch.zeros_like(h), graph, alpha=self.alpha, repulsion=self.repulsion
         )
-        return step * (1 + 1 / (self.alpha + self.repulsion / graph.num_nodes))
+        return step * (1 + 1 / (self.alpha + self.repulsion / graph.num_targets))
 
 
 class GraphSAGE(_Stack):

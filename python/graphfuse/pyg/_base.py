@@ -11,12 +11,12 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import is_sparse
 
-from .. import _calls, _checks
-from .._algorithms.recurrence import Schedule
-from .._graph import snapshots
+from .. import _checks, _torch
 from .._graph.graph import Graph
 from .._graph.normalization import Rule
 from .._graph.view import GraphView, laid_out
+from .._ops.propagate import calls
+from .._ops.propagate.schedule import Schedule
 from . import _results
 
 _STAGES = ("message", "aggregate", "message_and_aggregate", "update")
@@ -29,13 +29,7 @@ _HOOKS = tuple(
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook or a replaced `forward` would miss the call if `module` were bypassed."""
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or "forward" in module.__dict__
-    )
+    return _torch.has_hooks(module) or "forward" in module.__dict__
 
 
 def sums(layer: MessagePassing) -> bool:
@@ -114,7 +108,7 @@ class FusedLayer(MessagePassing):
             return "x is not a floating-point tensor [..., N, D] with D >= 1"
         if self.node_dim not in (-2, x.dim() - 2):
             return f"node_dim is {self.node_dim}"
-        is_transformed = not torch.compiler.is_compiling() and snapshots.must_wait()
+        is_transformed = not torch.compiler.is_compiling() and _torch.is_transformed()
         if is_transformed and not isinstance(adjacency, Graph):
             return "a torch.func transform or forward-mode AD is active"
         if isinstance(getattr(self, "alpha", None), Tensor):
@@ -191,4 +185,4 @@ def run(
     _checks.features("x", x)
     if weight_dtype is not None and weight_dtype != x.dtype:
         x = x.to(torch.promote_types(x.dtype, weight_dtype))
-    return _calls.iterate(x, graph, schedule)[0]
+    return calls.apply(x, graph, schedule)[0]

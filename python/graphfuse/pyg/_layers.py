@@ -10,7 +10,7 @@ from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import is_torch_sparse_tensor, to_edge_index
 from torch_geometric.utils.sparse import set_sparse_value
 
-from .._algorithms.recurrence import Schedule
+from .._ops.propagate.schedule import Schedule
 from . import _results
 from ._base import FusedLayer, is_watched, run
 

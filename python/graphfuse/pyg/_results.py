@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .._graph.cache import Stamp, stamp_of, vouches
-from .._graph.view import GraphView, is_traced
+from .._graph.view import GraphView
+from .._torch import is_traced
 
 
 class _Entry(NamedTuple):

@@ -1,0 +1,42 @@
+#include "core/buffer.h"
+
+#include <sys/mman.h>
+
+#include <new>
+#include <utility>
+
+namespace graphfuse {
+namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+
+std::align_val_t alignment(size_t bytes) {
+  return std::align_val_t{bytes >= 2 * kHugePage ? kHugePage : kCacheLine};
+}
+
+thread_local Buffer<std::byte> kept;
+
+}  // namespace
+
+void* allocate(size_t bytes) {
+  if (bytes == 0) return nullptr;
+  void* memory = ::operator new(bytes, alignment(bytes));
+#ifdef MADV_HUGEPAGE
+  if (bytes >= 2 * kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+  return memory;
+}
+
+void release(void* memory, size_t bytes) { ::operator delete(memory, alignment(bytes)); }
+
+Workspace::Workspace(int64_t bytes) : memory_(std::exchange(kept, {})) {
+  if (memory_.bytes() >= bytes) return;
+  memory_ = {};  // first, so that the two never add up
+  memory_ = Buffer<std::byte>(bytes);
+}
+
+Workspace::~Workspace() {
+  if (memory_.bytes() <= kKeptBytes) kept = std::move(memory_);
+}
+
+}  // namespace graphfuse

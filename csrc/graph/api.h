@@ -1,0 +1,26 @@
+// The C interface to a graph: its layouts, and the degrees of its nodes.
+#pragma once
+
+#include "core/context.h"
+
+namespace graphfuse {
+
+struct Layout;
+
+// See Entries and LayoutOptions in graph/layout.h. The caller frees `*out` with gf_free_layout.
+GRAPHFUSE_API Status gf_build_layout(const int32_t* rows, const int32_t* columns, int64_t size,
+                                     int64_t num_rows, int64_t num_columns, int64_t block_rows,
+                                     int64_t cluster_rows, int64_t renumber, int64_t edge_ids,
+                                     int64_t threads, Layout** out);
+GRAPHFUSE_API int64_t gf_layout_slots(const Layout* layout);
+GRAPHFUSE_API Status gf_free_layout(Layout* layout);
+
+// Weights from the order of the edges to that of the slots, for a layout built with `edge_ids`.
+GRAPHFUSE_API Status gf_arrange_weights(int64_t rows, int64_t width, int64_t mode,
+                                        const Layout* layout, void* weights, void* out);
+
+// The [rows] row sums of A, added in the order of the edges. `weights` may be null.
+GRAPHFUSE_API Status gf_degrees(int64_t rows, int64_t width, int64_t mode, const int32_t* targets,
+                                int64_t size, void* weights, double* out);
+
+}  // namespace graphfuse

@@ -1,0 +1,81 @@
+#include "propagate/api.h"
+
+#include <cmath>
+
+#include "core/hash.h"
+#include "core/parallel.h"
+#include "graph/layout.h"
+#include "propagate/kernels.h"
+
+namespace graphfuse {
+namespace {
+
+// A hash of (seed, stream, index), so that backward can draw the same mask again.
+template <class T>
+void dropout_scales(uint64_t seed, uint32_t stream, int64_t count, double p, T* out, int threads) {
+  const uint32_t low = seed, key = scramble(static_cast<uint32_t>(seed >> 32) + stream);
+  const auto threshold = static_cast<uint32_t>(std::nearbyint(p * (1 << 24)));
+  const T kept = p < 1 ? 1 / (1 - p) : 0;
+  parallel_ranges(count, kEdgesPerTask, threads, [=](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const uint32_t bits = scramble(scramble(static_cast<uint32_t>(index) ^ low) ^ key);
+      out[index] = (bits >> 8) >= threshold ? kept : 0;
+    }
+  });
+}
+
+}  // namespace
+
+int64_t gf_operator_bytes() { return sizeof(Operator); }
+
+Status gf_step(int64_t rows, int64_t width, int64_t mode, const Operator* op, const void* z,
+               void* out, const void* affine, const void* sums, const int64_t* ids, const void* h,
+               double h_gain, void* stats, const void* dot_x, const void* dot_mean, double eps,
+               void* centered_sums, double power) {
+  return guarded(rows, width, mode, [&](const Context& context) {
+    const Layout& layout = *op->layout;
+    require(layout.num_rows == rows && !layout.renumbered, "the layout does not suit a step");
+    require(layout.num_columns == rows || !op->diagonal, "only a square matrix has a diagonal");
+    simd::step(context, *op,
+               Step{z, out, affine, sums, ids, h, h_gain, stats, dot_x, dot_mean, eps,
+                    centered_sums, power});
+  });
+}
+
+Status gf_iterate(int64_t rows, int64_t width, int64_t mode, const Operator* op, const void* x,
+                  const double* coefficients, int64_t steps, void* out) {
+  return guarded(rows, width, mode, [&](const Context& context) {
+    const Layout& layout = *op->layout;
+    require(layout.num_rows == rows && layout.num_columns == rows,
+            "only a square matrix has powers");
+    require(layout.by_block || layout.renumbered, "the layout does not suit panels");
+    require(steps > 0, "no steps");
+    simd::iterate(context, *op, x, coefficients, steps, out);
+  });
+}
+
+Status gf_column_sums(int64_t rows, int64_t width, int64_t mode, const void* x, const void* weights,
+                      const int64_t* ids, int64_t num_groups, const void* affine, void* out) {
+  return guarded(rows, width, mode, [&](const Context& context) {
+    simd::column_sums(context, x, weights, Groups{ids, num_groups}, affine, out);
+  });
+}
+
+Status gf_edge_dots(int64_t rows, int64_t width, int64_t mode, const int32_t* targets,
+                    const int32_t* sources, int64_t size, const void* at_target,
+                    const void* at_source, void* out) {
+  return guarded(rows, width, mode, [&](const Context& context) {
+    Context by_edge = context;
+    by_edge.rows = size;
+    simd::edge_dots(by_edge, EdgeDots{targets, sources, at_target, at_source, out});
+  });
+}
+
+Status gf_dropout_scales(int64_t rows, int64_t width, int64_t mode, int64_t seed, int64_t stream,
+                         double p, void* out) {
+  return typed(rows, width, mode, [&](const Context& context, auto as) {
+    dropout_scales(seed, stream, context.rows, p, as(out), context.threads);
+  });
+}
+
+}  // namespace graphfuse

@@ -1,0 +1,1 @@
+"""What the kernels of every op share: launching, tiles, and the gather."""

@@ -1,0 +1,61 @@
+"""`GraphKernels` in Triton, and a graph's layout and weights as the other kernels want them."""
+
+import torch
+from torch import Tensor
+
+from graphfuse._graph.structure import Adjacency, Structure
+
+from ..core import runtime
+from ..core.gather import sum_levels
+from ..core.runs import split_runs
+from .layout import Csr, Lengths, large_layouts, measure, small_layout
+
+_DEGREE_RUN = 256  # weights that one lane adds
+
+
+def _measured(structure: Structure) -> tuple[list[Lengths], list[Csr] | None]:
+    """All that needs a wait for the device. A small graph's layouts need none."""
+
+    def build() -> tuple[list[Lengths], list[Csr] | None]:
+        edges, tuning = structure.edges, runtime.tuning_on(structure.edges.device)
+        lengths, is_small = (
+            measure(edges, *structure.size, tuning),
+            edges.shape[1] < tuning.small_edges,
+        )
+        return lengths, None if is_small else large_layouts(edges, lengths, tuning)
+
+    return structure.memo.remember("triton", build)
+
+
+def _layout(structure: Structure, transposed: bool) -> Csr:
+    def build() -> Csr:
+        lengths, large = _measured(structure)
+        sources, targets, _, _ = structure.ends(transposed)
+        return large[transposed] if large else small_layout(sources, targets, lengths[transposed])
+
+    return structure.memo.remember(("triton", transposed), build)
+
+
+def laid_out(adjacency: Adjacency, transposed: bool) -> tuple[Csr, Tensor | None]:
+    """A or its transpose, and the weights in its order."""
+    layout, weight = _layout(adjacency.structure, transposed), adjacency.weight
+    if weight is None:
+        return layout, None
+    key = ("triton weights", transposed)
+    return layout, adjacency.memo.remember(key, lambda: weight.index_select(0, layout.edge_ids))
+
+
+def prepare(structure: Structure) -> None:
+    _measured(structure)
+
+
+def degrees(adjacency: Adjacency) -> Tensor:
+    structure, num_edges = adjacency.structure, adjacency.structure.edges.shape[1]
+    lengths = _measured(structure)[0][0]
+    weight = laid_out(adjacency, False)[1] if adjacency.weight is not None else None
+    if weight is None or num_edges == 0:
+        return lengths.degree.to(torch.float64)
+    levels = structure.memo.remember(
+        "triton rows", lambda: split_runs(lengths.edge_bounds.long(), num_edges, _DEGREE_RUN)
+    )
+    return sum_levels(weight.double()[:, None], levels)[:, 0]

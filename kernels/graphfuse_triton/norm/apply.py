@@ -1,0 +1,61 @@
+"""The streaming pass that applies ResNorm or its gradient: a shift and a scale for each row."""
+
+import triton.language as tl
+from torch import Tensor
+
+from ..core import runtime
+from ..core.tiles import load_rows, store_rows
+
+
+@runtime.kernel("x", "grad", "total", "out")
+def affine_kernel(
+    x: tl.tensor,
+    affine: tl.tensor,
+    grad: tl.tensor,
+    grad_scale: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    num_nodes: tl.int64,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = row < num_nodes
+    value = load_rows(x, row, live, column, WIDTH, affine, num_nodes)
+    if grad is not None:
+        incoming = load_rows(grad, row, live, column, WIDTH)
+        value += tl.load(grad_scale + row, live, 0.0)[:, None] * incoming
+    if total is not None:
+        so_far = load_rows(total, row, live, column, WIDTH)
+        store_rows(total, row, live, column, so_far + value, WIDTH)
+    store_rows(out, row, live, column, value, WIDTH)
+
+
+def affine(
+    x: Tensor,
+    affine: Tensor,
+    out: Tensor,
+    grad: Tensor | None = None,
+    grad_scale: Tensor | None = None,
+    total: Tensor | None = None,
+) -> None:
+    num_nodes, width = x.shape
+    tile = runtime.tile_for("stream", x, num_nodes, width)
+    runtime.launch(
+        affine_kernel,
+        tile.grid(num_nodes, width),
+        x.device,
+        x=x,
+        affine=affine,
+        grad=grad,
+        grad_scale=grad_scale,
+        total=total,
+        out=out,
+        num_nodes=num_nodes,
+        WIDTH=width,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        **tile.options,
+    )

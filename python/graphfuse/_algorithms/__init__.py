@@ -1,1 +1,0 @@
-"""The forward and hand-derived backward passes, written once over the primitives."""

@@ -1,0 +1,54 @@
+"""Derived data, built on first use and safe to use from any thread or stream."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+
+T = TypeVar("T")
+
+
+class Memo(dict[Hashable, Any]):
+    """No lock, so a fork cannot inherit a held one: racing threads build equal values."""
+
+    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+        return self[key] if key in self else self.setdefault(key, build())
+
+
+class _GpuMemo(Memo):
+    """A value is ready only in the order of the stream that built it, and one that was built while
+    a CUDA graph was captured only during that graph's replays."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._is_captured = device, torch.cuda.is_current_stream_capturing()
+
+    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self:
+            if torch.cuda.is_current_stream_capturing() and not self._is_captured:
+                return build()
+            builder = torch.cuda.current_stream(self._device)
+            self.setdefault(key, (build(), builder, {_torch.stream_of(self._device)}))
+        value, builder, ready = self[key]
+        stream = _torch.stream_of(self._device)
+        # A capture may not wait for another stream. It need not: it begins by waiting for all.
+        if stream not in ready and not torch.cuda.is_current_stream_capturing():
+            current = torch.cuda.current_stream(self._device)
+            current.wait_stream(builder)
+            _keep_for(current, value)
+            ready.add(stream)
+        return value
+
+
+def _keep_for(stream: torch.cuda.Stream, value: Any) -> None:
+    if isinstance(value, Tensor):
+        value.record_stream(stream)
+    elif isinstance(value, (tuple, list)):
+        for part in value:
+            _keep_for(stream, part)
+
+
+def memo_for(x: Tensor) -> Memo:
+    return _GpuMemo(x.device) if x.is_cuda else Memo()

@@ -1,0 +1,37 @@
+"""A validated graph of S sources and T targets, as the kernels see it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .memo import Memo, memo_for
+
+Size = tuple[int, int]  # (S, T)
+
+
+class Structure:
+    """Which edges there are. Back ends keep their layouts in `memo`."""
+
+    def __init__(self, edges: Tensor, size: Size, loops: Tensor | None = None) -> None:
+        self.edges = edges  # int32 [2, E], row 0 the source
+        self.size = size
+        self.loops = loops  # if there are any, the ids of the edges from i to i, ascending
+        self.memo = memo_for(edges)
+
+    def ends(self, transposed: bool) -> tuple[Tensor, Tensor, int, int]:
+        """Of A or its transpose: each entry's column and row, and the count of columns and rows."""
+        (sources, targets), (S, T) = self.edges.unbind(), self.size
+        return (targets, sources, T, S) if transposed else (sources, targets, S, T)
+
+
+@dataclass(eq=False)
+class Adjacency:
+    """The T x S matrix A[target, source] = weight."""
+
+    structure: Structure
+    weight: Tensor | None  # [E] in the order of the edges, float32 or float64; None for ones
+    memo: Memo  # for whatever depends on the weights
+
+    @staticmethod
+    def of(structure: Structure, weight: Tensor | None = None) -> "Adjacency":
+        return Adjacency(structure, weight, structure.memo if weight is None else memo_for(weight))

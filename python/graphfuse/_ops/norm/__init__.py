@@ -1,0 +1,1 @@
+"""Node statistics and ResNorm."""

@@ -1,0 +1,76 @@
+"""`node_stats` and `resnorm`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ... import _backends, _checks
+from ..._graph.groups import count_graphs
+from ..._public import public
+from . import ops
+from .kernels import NormOptions
+
+
+def apply(
+    x: Tensor,
+    options: NormOptions,
+    batch: Tensor | None,
+    batch_size: int,
+    *,
+    known: Tensor | None = None,
+    fixed: Tensor | None = None,
+    group: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """ResNorm(x) and its `Norm.summary`, for checked arguments. See `ops.resnorm`.
+
+    `group` is a `NormGroup` of `graphfuse.distributed`, over whose ranks the summary is taken.
+    """
+    if group is not None and fixed is None and 0 not in x.shape[:-2]:
+        return group.resnorm(x, options)
+    backend = _backends.name_for(x.device)
+    out, _, summary, _ = ops.resnorm(x, known, fixed, batch, batch_size, *options, backend)
+    return out, summary
+
+
+@public()
+def node_stats(x: Tensor, *, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
+    """Each node's mean and NStd = sqrt(biased variance + eps) over its features.
+
+    `x` is [..., N, D], and both results are [..., N] in its dtype.
+
+    >>> gf.node_stats(torch.tensor([[1.0, 3.0]]), eps=0)
+    (tensor([2.]), tensor([1.]))
+    """
+    _checks.features("x", x)
+    (moments,) = ops.moments(x, _checks.non_negative("eps", eps), _backends.name_for(x.device))
+    mean, nstd = moments.view(2, *x.shape[:-1])
+    # Copies, so that changing a result in place leaves what backward saved alone.
+    return mean.to(x.dtype, copy=True), nstd.to(x.dtype, copy=True)
+
+
+@public()
+def resnorm(
+    x: Tensor,
+    batch: Tensor | None = None,
+    batch_size: int | None = None,
+    *,
+    e: float = 0.1,
+    gamma: float = 0.5,
+    eps: float = 1e-5,
+    shift: bool = True,
+) -> Tensor:
+    """y_i = (x_i - (1 - s_i / max(s)) * m_i) * avg(s)^gamma / s_i^(e + gamma), like x in shape.
+
+    Args:
+        x: [..., N, D]. m and s are its `node_stats` with `eps`.
+        batch: [N], each node's graph. max and avg run over one graph of one leading index.
+        batch_size: the number of graphs, which spares a GPU the wait for `batch.max()`.
+        e, gamma: the exponents, in [0, 1].
+        shift: False drops the term in m.
+
+    >>> gf.resnorm(torch.randn(5, 16), torch.tensor([0, 0, 1, 1, 1]), 2).shape
+    torch.Size([5, 16])
+    """
+    _checks.features("x", x)
+    options = NormOptions.of(e, gamma, eps, shift)
+    return apply(x, options, batch, count_graphs(x, batch, batch_size))[0]

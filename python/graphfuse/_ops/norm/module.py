@@ -1,0 +1,133 @@
+"""`FusedResNorm`."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ... import _checks
+from ..._graph.groups import count_graphs
+from ..._public import FusedModule, public
+from .functions import apply
+from .kernels import NormOptions
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from ...distributed._norm import NormGroup
+
+
+@public()
+class FusedResNorm(FusedModule):
+    """`graphfuse.resnorm` as a module. It has no learnable parameters.
+
+    Args:
+        in_channels: the width D. If given, it is checked.
+        track_running_stats: keep running averages of avg(NStd) and max(NStd) while training and
+            use them in evaluation, so that a node's result does not depend on its mini-batch.
+        momentum: the weight of each new batch in those averages. The first batch sets them.
+        process_group: take avg(NStd) and max(NStd) over the rows of all its ranks, which must then
+            make every call together. Copies share the group, and pickling is refused.
+
+    >>> gf.FusedResNorm(16)(torch.randn(5, 16)).shape
+    torch.Size([5, 16])
+    """
+
+    running_avg_nstd: Tensor
+    running_max_nstd: Tensor
+    num_batches_tracked: Tensor
+    _group: "NormGroup | None" = None
+
+    def __init__(
+        self,
+        in_channels: int | None = None,
+        *,
+        e: float = 0.1,
+        gamma: float = 0.5,
+        eps: float = 1e-5,
+        shift: bool = True,
+        track_running_stats: bool = False,
+        momentum: float = 0.1,
+        process_group: "ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels = (
+            None if in_channels is None else _checks.count("in_channels", in_channels)
+        )
+        self.e, self.gamma, self.eps, self.shift = NormOptions.of(e, gamma, eps, shift)
+        self.track_running_stats = track_running_stats
+        self.momentum = _checks.fraction("momentum", momentum)
+        self.process_group = process_group
+        if track_running_stats:
+            self.register_buffer("running_avg_nstd", torch.ones(()))
+            self.register_buffer("running_max_nstd", torch.ones(()))
+            self.register_buffer("num_batches_tracked", torch.zeros((), dtype=torch.int64))
+
+    @property
+    def process_group(self) -> "ProcessGroup | None":
+        return None if self._group is None else self._group.ranks.group
+
+    @process_group.setter
+    def process_group(self, group: "ProcessGroup | None") -> None:
+        if group is None:
+            self.__dict__.pop("_group", None)
+        else:
+            from ...distributed._norm import NormGroup
+
+            self._group = NormGroup(group)
+
+    def reset_parameters(self) -> None:
+        """Forget the running averages."""
+        if self.track_running_stats:
+            self.running_avg_nstd.fill_(1)
+            self.running_max_nstd.fill_(1)
+            self.num_batches_tracked.zero_()
+
+    def forward(
+        self, x: Tensor, batch: Tensor | None = None, batch_size: int | None = None
+    ) -> Tensor:
+        options = self._options_for(x, batch)
+        batch_size = count_graphs(x, batch, batch_size)
+        out, summary = apply(x, options, batch, batch_size, fixed=self._fixed(), group=self._group)
+        self._track(summary)
+        return out
+
+    def _options_for(self, x: Tensor, batch: Tensor | None) -> NormOptions:
+        _checks.features("x", x)
+        if self.in_channels is not None and x.shape[-1] != self.in_channels:
+            raise ValueError(f"x has width {x.shape[-1]}, but in_channels is {self.in_channels}")
+        if self._group is not None and batch is not None:
+            raise ValueError(
+                "process_group makes the rows of all ranks one graph, but batch asks for "
+                "statistics per graph; graphs that each lie on one rank need no process_group"
+            )
+        if self.track_running_stats:
+            if batch is not None:
+                raise ValueError(
+                    "track_running_stats=True keeps one set of statistics, but batch asks for one "
+                    "per graph; drop one of the two"
+                )
+            _checks.same_device("x", x, "the module", self.running_avg_nstd)
+        return NormOptions.of(self.e, self.gamma, self.eps, self.shift)
+
+    def _fixed(self) -> Tensor | None:
+        if self.training or not self.track_running_stats:
+            return None
+        return torch.stack([self.running_avg_nstd, self.running_max_nstd])
+
+    def _track(self, summary: Tensor | None) -> None:
+        if summary is None or not (self.training and self.track_running_stats):
+            return
+        total, peak, _, rows = summary.unbind(1)
+        seen = (rows.sum() > 0) & summary.isfinite().all()  # one overflow must not last for good
+        weight = torch.where(self.num_batches_tracked == 0, 1.0, self.momentum)
+        for running, new in ((self.running_avg_nstd, total / rows), (self.running_max_nstd, peak)):
+            moved = running * (1 - weight) + new.mean() * weight
+            # Through a view: torch.compile loses a direct write to a 0-d float64 tensor.
+            running.view(1).copy_(torch.where(seen, moved, running))
+        self.num_batches_tracked += seen
+
+    def extra_repr(self) -> str:
+        width = "" if self.in_channels is None else f"{self.in_channels}, "
+        tracked = ", track_running_stats=True" if self.track_running_stats else ""
+        return f"{width}e={self.e}, gamma={self.gamma}, eps={self.eps}, shift={self.shift}{tracked}"

@@ -1,0 +1,166 @@
+"""graphfuse::moments and graphfuse::resnorm on x of shape [..., N, D], with their gradients.
+
+ResNorm makes three passes over a matrix forward and five backward.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _checks
+from ..._graph.groups import Groups, groups_of
+from ..._memory import as_matrix, empty
+from ..._precision import compute_dtype, total_dtype
+from ..library import Binding, Op, Outputs, differentiable_gradients
+from . import reference
+from .kernels import Norm, NormKernels, NormOptions, norm_kernels
+
+
+@dataclass
+class NormBinding(Binding):
+    kernels: NormKernels
+    groups: Groups
+    spans_ranks: bool = False
+
+
+def per_row(x: Tensor, count: int) -> Tensor:
+    """An empty [count, rows of x] table."""
+    return x.new_empty(count, math.prod(x.shape[:-1]), dtype=compute_dtype(x.dtype))
+
+
+def _like_first(x: Tensor, *_: Any) -> Outputs:
+    return (x.new_empty(x.shape),)
+
+
+def _check(x: Tensor, *_: Any) -> None:
+    _checks.features("x", x)
+
+
+def _moments(bound: NormBinding, x: Tensor, eps: float, _: str) -> Outputs:
+    return (bound.kernels.moments(as_matrix(x), eps),)
+
+
+def _moments_backward(
+    bound: NormBinding, x: Tensor, grad: Tensor, moments: Tensor, _: str
+) -> Outputs:
+    """dx = d_mean / D + d_nstd * (x - mean) / (D * nstd)."""
+    rows, out, (mean, nstd), (d_mean, d_nstd) = as_matrix(x), empty(x), moments, grad / x.shape[-1]
+    slope = (d_nstd / nstd).masked_fill_(d_nstd == 0, 0)  # nstd may be 0 with eps = 0
+    leftover = bound.kernels.row_dots(rows, rows, moments)[2] / x.shape[-1]
+    bound.kernels.affine(
+        rows, torch.stack([mean, slope, d_mean - slope * leftover]), as_matrix(out)
+    )
+    return (out,)
+
+
+def _save_moments(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
+    x, ctx.eps, ctx.backend = inputs
+    ctx.save_for_backward(x, *outputs)
+
+
+def _differentiate_moments(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+    x, saved = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        return differentiable_gradients(
+            lambda x: torch.stack(reference.moments(x, ctx.eps)).flatten(1), [x], grad
+        )
+    return moments_backward(x, grad, saved, ctx.backend)
+
+
+def _bind_moments(*inputs: Any) -> NormBinding:
+    return NormBinding(norm_kernels(inputs[-1]), Groups())
+
+
+moments = Op(
+    "moments(Tensor x, float eps, str backend) -> Tensor",
+    _bind_moments,
+    _moments,
+    lambda x, *_: (per_row(x, 2),),
+    _check,
+)
+moments_backward = Op(
+    "moments_backward(Tensor x, Tensor grad, Tensor moments, str backend) -> Tensor",
+    _bind_moments,
+    _moments_backward,
+    _like_first,
+)
+moments.define_gradient(_save_moments, _differentiate_moments)
+
+
+def _resnorm(
+    bound: NormBinding, x: Tensor, known: Tensor | None, fixed: Any, *rest: Any
+) -> Outputs:
+    kernels, options, rows, summary = bound.kernels, NormOptions(*rest[2:6]), as_matrix(x), None
+    moments = kernels.moments(rows, options.eps) if known is None else known
+    if fixed is not None:
+        summary = x.new_ones(bound.groups.size, 4, dtype=total_dtype(x.device))
+        summary[:, :2] = fixed
+    norm, out = kernels.forward_affine(options, bound.groups, moments, summary), empty(x)
+    kernels.affine(rows, norm.affine, as_matrix(out))
+    return out, moments if known is None else None, norm.summary, norm.affine
+
+
+def _resnorm_fake(
+    x: Tensor, known: Any, fixed: Any, batch: Any, batch_size: int, *_: Any
+) -> Outputs:
+    summary = x.new_empty(math.prod(x.shape[:-2]) * batch_size, 4, dtype=total_dtype(x.device))
+    return *_like_first(x), per_row(x, 2) if known is None else None, summary, per_row(x, 3)
+
+
+def _resnorm_backward(bound: NormBinding, x: Tensor, grad: Tensor, *rest: Any) -> Outputs:
+    moments, summary, affine, is_fixed, _, _, *options, _ = rest
+    kernels, rows, grad, out = bound.kernels, as_matrix(x), as_matrix(grad), empty(x)
+    norm = Norm(NormOptions(*options), bound.groups, moments, summary, affine)
+    shared = summary.new_zeros(bound.groups.size, 2) if is_fixed else None
+    dots = kernels.row_dots(grad, rows, moments)
+    through_stats = kernels.backward_affine(norm, dots, x.shape[-1], shared)
+    kernels.affine(rows, through_stats, as_matrix(out), grad, affine[1])
+    return (out,)
+
+
+def _save_resnorm(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
+    (x, known, fixed, batch, *ctx.settings), (_, computed, summary, affine) = inputs, outputs
+    ctx.save_for_backward(x, computed if known is None else known, summary, affine, fixed, batch)
+
+
+def _differentiate_resnorm(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+    x, *statistics, fixed, batch = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        batch_size, options = ctx.settings[0], NormOptions(*ctx.settings[1:5])
+        return differentiable_gradients(
+            lambda x: reference.formula(x, batch, batch_size, options, fixed), [x], grad
+        )
+    rest = (*statistics, fixed is not None, batch, *ctx.settings)
+    return resnorm_backward(x, grad, *rest, binding=ctx.binding)
+
+
+def _bind(x: Tensor, *inputs: Any) -> NormBinding:
+    batch, batch_size, *_, backend = inputs[-7:]
+    return NormBinding(norm_kernels(backend), groups_of(x, batch, batch_size))
+
+
+_SETTINGS = (
+    "Tensor? batch, SymInt batch_size, float e, float gamma, float eps, bool shift, str backend"
+)
+# `known` is the moments of x, if an earlier kernel took them. `fixed` = (avg, max) stands in for
+# the summary of every group. Returns y, the moments if they were not known, and the rest of Norm.
+resnorm = Op(
+    f"resnorm(Tensor x, Tensor? known, Tensor? fixed, {_SETTINGS}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _bind,
+    _resnorm,
+    _resnorm_fake,
+    _check,
+)
+resnorm_backward = Op(
+    "resnorm_backward(Tensor x, Tensor grad, Tensor moments, Tensor summary, Tensor affine, "
+    f"bool fixed, {_SETTINGS}) -> Tensor",
+    _bind,
+    _resnorm_backward,
+    _like_first,
+)
+resnorm.define_gradient(_save_resnorm, _differentiate_resnorm)

@@ -1,0 +1,73 @@
+"""The formulas in differentiable PyTorch, for `graphfuse.reference` and for second derivatives."""
+
+import torch
+from torch import Tensor
+
+from ... import _checks
+from ..._graph.groups import count_graphs, groups_of
+from ..._precision import compute_dtype
+from ..._public import public
+from .kernels import NormOptions
+
+
+def moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Mean and NStd, each [..., N, 1]."""
+    x = x.to(compute_dtype(x.dtype))
+    mean = x.mean(-1, keepdim=True)
+    return mean, ((x - mean).square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+def formula(
+    x: Tensor, batch: Tensor | None, size: int, options: NormOptions, fixed: Tensor | None = None
+) -> Tensor:
+    e, gamma, eps, shift = options
+    mean, nstd = moments(x, eps)
+    if fixed is None:
+        average, peak = (over_graph(nstd, batch, size, how) for how in ("mean", "amax"))
+    else:
+        average, peak = fixed.to(nstd.dtype)
+    shifted = x - (1 - nstd / peak) * mean if shift else x
+    return (shifted * average**gamma / nstd ** (e + gamma)).to(x.dtype)
+
+
+def over_graph(x: Tensor, batch: Tensor | None, size: int, how: str) -> Tensor:
+    """Reduce [..., N, C] over the nodes of each of `size` graphs, to broadcast against x."""
+    if x.numel() == 0:
+        return x
+    if batch is None:
+        return getattr(x, how)(-2, keepdim=True)
+    index = batch.long()[:, None].expand_as(x)
+    table = x.new_zeros(*x.shape[:-2], size, x.shape[-1])
+    return table.scatter_reduce(-2, index, x, how, include_self=False).gather(-2, index)
+
+
+def checked_batch_size(x: Tensor, batch: Tensor | None, batch_size: int | None) -> int:
+    batch_size = count_graphs(x, batch, batch_size)
+    if batch is not None and not torch.compiler.is_compiling():
+        groups_of(x, batch, batch_size)
+    return batch_size
+
+
+@public("graphfuse.reference")
+def node_stats(x: Tensor, *, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
+    """See `graphfuse.node_stats`."""
+    _checks.features("x", x)
+    mean, nstd = moments(x, _checks.non_negative("eps", eps))
+    return mean[..., 0].to(x.dtype), nstd[..., 0].to(x.dtype)
+
+
+@public("graphfuse.reference")
+def resnorm(
+    x: Tensor,
+    batch: Tensor | None = None,
+    batch_size: int | None = None,
+    *,
+    e: float = 0.1,
+    gamma: float = 0.5,
+    eps: float = 1e-5,
+    shift: bool = True,
+) -> Tensor:
+    """See `graphfuse.resnorm`."""
+    _checks.features("x", x)
+    options = NormOptions.of(e, gamma, eps, shift)
+    return formula(x, batch, checked_batch_size(x, batch, batch_size), options)

@@ -1,0 +1,1 @@
+"""GCN+ and every other polynomial in the normalised adjacency."""

@@ -1,0 +1,107 @@
+"""From checked arguments to op calls, for the functions, the module and the PyG layers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _backends
+from ..._graph.normalization import Rule
+from ..._graph.view import DEFAULT_RULE, GraphView, laid_out
+from ..._precision import state_dtype
+from ..norm import functions as resnorm
+from ..norm.kernels import NormOptions
+from . import ops
+from .schedule import Schedule, check_every_step
+
+Run = Callable[[Tensor, Tensor | None, float | None], Sequence[Tensor]]  # as `ops.iterate` begins
+
+
+class Sharded:
+    """What the calls here need of `graphfuse.distributed.ShardedGraph`, which they never import."""
+
+    _group: Any
+    _runner: Callable[..., Run]
+
+
+def graph_for(
+    x: Tensor, graph: Any, edge_weight: Tensor | None = None, rule: Rule = DEFAULT_RULE
+) -> GraphView | Sharded:
+    if not isinstance(graph, Sharded):
+        return laid_out(x, graph, edge_weight, rule)
+    if edge_weight is not None:
+        raise ValueError("edge_weight was given beside a ShardedGraph; build the graph with it")
+    return graph
+
+
+def apply(
+    z: Tensor,
+    graph: GraphView | Sharded,
+    schedule: Schedule,
+    batch: Tensor | None = None,
+    batch_size: int = 1,
+    *,
+    h: Tensor | None = None,
+    norm: NormOptions | None = None,
+    every_step: bool = False,
+    fixed: Tensor | None = None,
+    group: Any = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Z_K of `schedule`, with `norm` after the last step or after `every_step`.
+
+    After the last step, it also returns the summary, and takes `resnorm.apply`'s last keywords.
+    """
+    storage, inner, last = z.dtype, norm if every_step else None, None if every_step else norm
+    if isinstance(graph, Sharded):
+        is_stepwise, group = True, graph._group
+        run = graph._runner(z, h, schedule, batch, inner)
+    else:
+        learns = graph.weight is not None and graph.weight.requires_grad
+        is_stepwise = learns or schedule.dropout > 0 or (batch is not None and schedule.repels())
+        run = runner(z, graph, schedule, batch, batch_size, inner)
+    stores = len(schedule.coefficients) - 1 if is_stepwise else 1
+    if (dtype := state_dtype(storage, stores=stores, normalized=norm is not None)) != storage:
+        z = z.to(dtype)
+
+    moments = summary = None
+    if z.dim() == 2:
+        out, moments, *_ = run(z, h, None if last is None else last.eps)
+    elif every_step and 0 not in z.shape[:-2]:  # each leading index has statistics of its own
+        out = torch.stack([run(one, None, None)[0] for one in z.flatten(0, -3)]).view(z.shape)
+    else:  # [B, N, D] runs as [N, B * D], since no step mixes columns
+        wide = run(_by_node(z).flatten(1), None if h is None else _by_node(h).flatten(1), None)[0]
+        out = wide.view(_by_node(z).shape).movedim(0, -2).contiguous()
+    if last is not None:
+        options = {"known": moments, "fixed": fixed, "group": group}
+        out, summary = resnorm.apply(out, last, batch, batch_size, **options)
+    return out if dtype == storage else out.to(storage), summary
+
+
+def _by_node(x: Tensor) -> Tensor:
+    return x.movedim(-2, 0)
+
+
+def runner(
+    z: Tensor,
+    graph: GraphView,
+    schedule: Schedule,
+    batch: Tensor | None,
+    batch_size: int,
+    every_step: NormOptions | None,
+) -> Callable[..., Sequence[Tensor]]:
+    """`ops.iterate` with all but its first three arguments filled in."""
+    schedule.check_normalization(graph.rule.normalization)
+    seed = torch.randint(2**62, (), device=z.device) if schedule.dropout else None
+    keep, packed = False, None
+    if every_step is not None:
+        check_every_step(z)
+        packed = [every_step.e, every_step.gamma, every_step.eps, float(every_step.shift)]
+        # torch.jit.trace runs the call again under no_grad, and wants the same op both times.
+        keep = torch.is_grad_enabled() and not torch.jit.is_tracing()
+        keep = keep and (
+            z.requires_grad or (graph.weight is not None and graph.weight.requires_grad)
+        )
+    backend = _backends.name_for(z.device)
+    problem = (graph.weight, graph.edges, batch, seed, batch_size, *graph.rule, *schedule, packed)
+    return lambda z, h, eps, **binding: ops.iterate(z, h, eps, keep, *problem, backend, **binding)

@@ -1,0 +1,100 @@
+"""`FusedGCNPlus`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ... import _checks
+from ..._graph.groups import count_graphs
+from ..._graph.normalization import Rule
+from ..._public import FusedModule, public
+from ..norm.module import FusedResNorm
+from .calls import apply, graph_for
+from .schedule import Schedule
+
+
+@public()
+class FusedGCNPlus(FusedModule):
+    """`graphfuse.gcn_plus` as a module, or with `norm`, `graphfuse.gcn_plus_resnorm`.
+
+    Args:
+        K: the number of steps.
+        alpha: the smoothing weight. APPNP's teleport probability is 1 / (1 + alpha).
+        norm: a FusedResNorm, applied after the last step, or with `every_step` after each one.
+        normalization, self_loops: as in Graph. A Graph passed to `forward` keeps its own.
+        dropout: in training, the chance that an entry of P is dropped, drawn anew at each step.
+
+    >>> layer = gf.FusedGCNPlus(K=10, norm=gf.FusedResNorm())
+    >>> layer(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 16])
+    """
+
+    def __init__(
+        self,
+        K: int,
+        *,
+        alpha: float = 9.0,
+        beta: float = 0.0,
+        repulsion: float | None = None,
+        norm: FusedResNorm | None = None,
+        every_step: bool = False,
+        normalization: str | None = "sym",
+        self_loops: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        schedule = Schedule.gcn_plus(K, alpha, beta, repulsion, dropout)
+        schedule.check_normalization(Rule.of(normalization, self_loops).normalization)
+        if norm is not None and not isinstance(norm, FusedResNorm):
+            raise TypeError(
+                f"norm must be a FusedResNorm or None, got {type(norm).__name__}; "
+                "apply other norms after this module"
+            )
+        if every_step and norm is None:
+            raise ValueError("every_step=True needs a norm; pass norm=FusedResNorm()")
+        if every_step and norm is not None and norm.track_running_stats:
+            raise ValueError(
+                "track_running_stats=True keeps one set of statistics, but every_step=True needs "
+                "one per step; drop one of the two"
+            )
+        self.K, self.alpha, self.beta, self.repulsion = K, alpha, beta, repulsion
+        self.norm, self.every_step, self.dropout = norm, every_step, dropout
+        self.normalization, self.self_loops = normalization, self_loops
+
+    def reset_parameters(self) -> None:
+        if self.norm is not None:
+            self.norm.reset_parameters()
+
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Any,
+        edge_weight: Tensor | None = None,
+        batch: Tensor | None = None,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """`edge_index` is a Graph, a ShardedGraph, or anything that Graph accepts."""
+        _checks.features("x", x)
+        dropout = self.dropout if self.training else 0.0
+        schedule = Schedule.gcn_plus(self.K, self.alpha, self.beta, self.repulsion, dropout)
+        batch_size = count_graphs(x, batch, batch_size)
+        graph = graph_for(x, edge_index, edge_weight, Rule.of(self.normalization, self.self_loops))
+        call, norm = (x, graph, schedule, batch, batch_size), self.norm
+        if norm is None:
+            return apply(*call)[0]
+        options, group = norm._options_for(x, batch), norm._group
+        if group is not None:
+            group.check_graph(graph, self.every_step)
+        out, summary = apply(
+            *call, norm=options, every_step=self.every_step, fixed=norm._fixed(), group=group
+        )
+        norm._track(summary)
+        return out
+
+    def extra_repr(self) -> str:
+        push = f"beta={self.beta}" if self.repulsion is None else f"repulsion={self.repulsion}"
+        return (
+            f"K={self.K}, alpha={self.alpha} (teleport {1 / (1 + self.alpha):.4g}), {push}, "
+            f"every_step={self.every_step}, normalization={self.normalization!r}, "
+            f"self_loops={self.self_loops}, dropout={self.dropout}"
+        )

@@ -1,0 +1,193 @@
+"""graphfuse::iterate, which carries every propagation on [N, D] matrices, and its gradient."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import _checks, _torch
+from ..._graph import cache, formats
+from ..._graph.groups import groups_of
+from ..._graph.normalization import Rule, normalize
+from ..._graph.view import GraphView
+from ..._memory import as_matrix
+from ..._precision import compute_dtype, total_dtype
+from ..library import Op, Outputs, differentiable_gradients
+from ..norm.kernels import Norm, NormOptions
+from ..norm.ops import per_row
+from . import passes, reference
+from .recurrence import Recurrence
+from .schedule import Schedule, check_pair
+from .weight_gradient import WeightGradient
+
+_PROBLEM = (
+    "Tensor? weight, Tensor edges, Tensor? batch, Tensor? seed, SymInt batch_size, "
+    "str? normalization, str loops, float fill, "
+    "float[] coefficients, float? alpha, float beta, float repulsion, float dropout, "
+    "float[]? every_step, str backend"
+)
+
+
+class Problem(NamedTuple):
+    """The trailing arguments of both ops: a graph, its Rule, a Schedule, and any NormOptions."""
+
+    weight: Tensor | None
+    edges: Tensor
+    batch: Tensor | None
+    seed: Tensor | None
+    batch_size: int
+    rule: Rule
+    schedule: Schedule
+    every_step: NormOptions | None
+    backend: str
+
+    @staticmethod
+    def of(inputs: Sequence[Any]) -> "Problem":
+        weight, edges, batch, seed, batch_size, *settings, packed, backend = inputs[-15:]
+        rule, schedule, options = Rule(*settings[:3]), Schedule(*settings[3:]), None
+        if packed is not None and len(schedule.coefficients) > 1:
+            options = NormOptions(packed[0], packed[1], packed[2], bool(packed[3]))
+        return Problem(weight, edges, batch, seed, batch_size, rule, schedule, options, backend)
+
+
+def _bind(z: Tensor, *inputs: Any) -> Recurrence:
+    weight, edges, batch, seed, batch_size, rule, schedule, options, backend = Problem.of(inputs)
+    num_nodes = z.shape[0]
+    adjacency = cache.adjacency_in_op(edges, weight, (num_nodes, num_nodes))
+    matrix = normalize(backend, adjacency, rule, compute_dtype(z.dtype))
+    groups = groups_of(z, batch, batch_size)
+    return Recurrence(backend, matrix, schedule, options, num_nodes, groups, seed)
+
+
+def _check(z: Tensor, h: Tensor | None, *inputs: Any) -> None:
+    _checks.features("x", z) if h is None else check_pair(z, h)
+    if z.dim() != 2:
+        raise ValueError(f"this program was traced on [N, D] features, got {list(z.shape)}")
+    problem = Problem.of(inputs)
+    formats.read(problem.edges, problem.weight)
+    _checks.same_device("the graph", problem.edges, "the feature tensor", z)
+
+
+def _iterate(
+    recurrence: Recurrence, z: Tensor, h: Tensor | None, eps: float | None, keep: bool, *_: Any
+) -> Outputs:
+    z, h = as_matrix(z), None if h is None else as_matrix(h)
+    if recurrence.every_step is None:
+        return *passes.linear(recurrence, z, h, eps), None, None, None
+    out, (states, norms) = passes.stepwise(recurrence, z, h, keep=keep)
+    if not keep:
+        return out, None, None, None, None
+    tables = torch.cat([table for norm in norms for table in (norm.moments, norm.affine)])
+    return out, None, states, tables, torch.stack([norm.summary for norm in norms])
+
+
+def _iterate_fake(z: Tensor, h: Any, eps: float | None, keep: bool, *inputs: Any) -> Outputs:
+    problem, moments = Problem.of(inputs), None if eps is None else per_row(z, 2)
+    if not keep or problem.every_step is None:
+        return z.new_empty(z.shape), moments, None, None, None
+    steps = len(problem.schedule.coefficients) - 1
+    summaries = z.new_empty(steps, problem.batch_size, 4, dtype=total_dtype(z.device))
+    return (
+        z.new_empty(z.shape),
+        None,
+        z.new_empty(steps, *z.shape),
+        per_row(z, 5 * steps),
+        summaries,
+    )
+
+
+def _backward(
+    recurrence: Recurrence, grad: Tensor, separate_h: bool, for_weight: bool, *inputs: Any
+) -> Outputs:
+    z, h, states, tables, summaries, weight = inputs[:6]
+    z, h = None if z is None else as_matrix(z), None if h is None else as_matrix(h)
+    options, history = recurrence.every_step, None
+    if options is not None and states is not None and states.numel():
+        parts = tables.split([2, 3] * len(states))
+        steps = zip(parts[::2], summaries, parts[1::2], strict=True)
+        history = passes.History(states, [Norm(options, recurrence.groups, *s) for s in steps])
+    elif z is not None and recurrence.steps:  # cheaper to run again than to hold until now
+        _, history = passes.stepwise(recurrence, z, h, keep=True)
+    collector = WeightGradient(recurrence) if for_weight else None
+    d_z, d_h = passes.backward(recurrence, as_matrix(grad), separate_h, z, history, collector)
+    return d_z, d_h, None if collector is None else collector.result().to(weight.dtype)
+
+
+def _backward_fake(grad: Tensor, separate_h: bool, for_weight: bool, *inputs: Any) -> Outputs:
+    like = grad, grad if separate_h else None, Problem.of(inputs).weight if for_weight else None
+    return tuple(None if x is None else x.new_empty(x.shape) for x in like)
+
+
+# Returns Z_K, its moments if `eps` is given (never with `every_step`), and with `every_step` and
+# `keep` its History: the states, each step's moments and affine map, and the summaries.
+#
+# Inductor's CUDA graphs must leave these ops out. They copy an op's inputs, and only a wait for the
+# device could tell which graph a copy of its edges belongs to.
+iterate = Op(
+    f"iterate(Tensor z, Tensor? h, float? eps, bool keep, {_PROBLEM}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _bind,
+    _iterate,
+    _iterate_fake,
+    _check,
+    _torch.NOT_CAPTURABLE,
+)
+iterate_backward = Op(
+    "iterate_backward(Tensor grad, bool separate_h, bool for_weight, Tensor? z, Tensor? h, "
+    f"Tensor? states, Tensor? moments, Tensor? summaries, {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
+    _bind,
+    _backward,
+    _backward_fake,
+    tags=_torch.NOT_CAPTURABLE,
+)
+
+
+def _save_iterate(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
+    z, h, _, _, weight, edges, batch, seed, *ctx.settings = inputs
+    ctx.separate_h, ctx.for_weight = h is not None, weight is not None and weight.requires_grad
+    ctx.is_linear = not ctx.for_weight and ctx.settings[-2] is None  # no `every_step`
+    nonlinear = (None,) * 5 if ctx.is_linear else (z, h, *outputs[2:])
+    ctx.save_for_backward(*nonlinear, weight, edges, batch, seed)
+
+
+def _differentiate_iterate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+    inputs = (*ctx.saved_tensors, *ctx.settings)
+    if torch.is_grad_enabled() and not ctx.is_linear:
+        z, h, problem = *inputs[:2], Problem.of(inputs)
+
+        def dropout_scales(step: int) -> Tensor:
+            with torch.no_grad():
+                return torch.cat((ctx.binding or _bind(z, *inputs)).dropout_scales(step))
+
+        def formula(z: Tensor, h: Tensor | None, weight: Tensor | None) -> Tensor:
+            _, edges, batch, seed, batch_size, rule, schedule, options, _ = problem
+            graph, h = GraphView(edges, weight, rule), z if h is None else h
+            scales = None if seed is None or len(z) == 0 else dropout_scales
+            return reference.formula(z, h, graph, schedule, batch, batch_size, options, scales)
+
+        d_z, d_h, d_weight = differentiable_gradients(formula, [z, h, problem.weight], grad)
+    else:
+        wanted = ctx.separate_h, ctx.for_weight
+        d_z, d_h, d_weight = iterate_backward(grad, *wanted, *inputs, binding=ctx.binding)
+    return d_z, d_h if ctx.separate_h else None, None, None, d_weight if ctx.for_weight else None
+
+
+def _save_adjoint(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
+    _, ctx.separate_h, _, z, _, _, _, _, weight, edges, batch, seed, *ctx.settings = inputs
+    ctx.is_linear = z is None
+    ctx.save_for_backward(weight, edges, batch, seed)
+
+
+def _differentiate_adjoint(ctx: Any, z: Any, h: Any) -> Sequence[Tensor]:
+    """The adjoint of a linear iteration's adjoint is the iteration itself."""
+    if not ctx.is_linear:
+        raise RuntimeError("graphfuse::iterate_backward is differentiable only where it is linear")
+    if ctx.separate_h:
+        z, h = (torch.zeros_like(h if z is None else z) if x is None else x for x in (z, h))
+    problem = (*ctx.saved_tensors, *ctx.settings)
+    return iterate(z, h if ctx.separate_h else None, None, False, *problem, binding=ctx.binding)[:1]
+
+
+iterate.define_gradient(_save_iterate, _differentiate_iterate)
+iterate_backward.define_gradient(_save_adjoint, _differentiate_adjoint, differentiable=2)

@@ -1,0 +1,22 @@
+"""Which dtype holds what."""
+
+import torch
+
+
+def compute_dtype(storage: torch.dtype) -> torch.dtype:
+    """The dtype of sums and statistics."""
+    return torch.float64 if storage == torch.float64 else torch.float32
+
+
+def total_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of degrees and of sums over all nodes."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def state_dtype(storage: torch.dtype, *, stores: int, normalized: bool) -> torch.dtype:
+    """The dtype of a state that passes between kernels, and so is rounded, `stores` times.
+
+    16 bits serve for one rounding. Several add up, and ResNorm magnifies even one, because
+    smoothing flattens rows.
+    """
+    return compute_dtype(storage) if stores > 1 or normalized else storage

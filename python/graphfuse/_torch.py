@@ -1,0 +1,113 @@
+"""Every private torch name that graphfuse uses, and every difference between torch versions.
+
+A name that torch has dropped gives way to a slower stand-in, or to an error where it is needed.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _private(path: str, stand_in: Any = None) -> Any:
+    def missing(*_: Any) -> NoReturn:
+        raise RuntimeError(f"this needs torch.{path}, which torch {torch.__version__} lacks")
+
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return missing if stand_in is None else stand_in
+
+
+below_autograd = _private("_C._AutoDispatchBelowAutograd")
+assert_on_device = _private("_assert_async")
+is_graph_retained = _private("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+is_vmap_or_grad_active = _private("_C._are_functorch_transforms_active", lambda: False)
+stored_indices, stored_values = _private("Tensor._indices"), _private("Tensor._values")
+_count_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
+_has_storage = _private("_C._has_storage", lambda _: False)
+_FakeTensor = _private("_subclasses.FakeTensor", ())
+_raw_stream = _private(
+    "_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+NOT_CAPTURABLE = [tag] if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) else []
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is active."""
+    return is_vmap_or_grad_active() or getattr(forward_ad, "_current_level", -1) >= 0
+
+
+def values_are_hidden() -> bool:
+    """Whether tensors may be stand-ins, whose values only the op that gets them can read."""
+    return torch.compiler.is_compiling() or is_transformed()
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether this call is being recorded, so that nothing may be served from a cache."""
+    return values_are_hidden() or torch.jit.is_tracing() or isinstance(x, _FakeTensor) or x.is_meta
+
+
+def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    """Whether a tracer, a mode or a kind of tensor expects to see a call as a registered op."""
+    for x in tensors:
+        if type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta or not _has_storage(x):
+            return True
+    is_watched = _count_dispatch_modes() or torch.overrides.has_torch_function(tensors)
+    return bool(is_watched or is_transformed() or torch.jit.is_tracing())
+
+
+def version_of(x: Tensor) -> int | None:
+    """A count of the changes made to x in place, if it keeps one."""
+    return None if x.is_inference() else getattr(x, "_version", None)
+
+
+def stream_of(device: torch.device) -> Hashable:
+    """Equal for work that a GPU does in order. A CUDA graph capture counts as a stream apart."""
+    if device.type != "cuda":
+        return None
+    return _raw_stream(device.index), torch.cuda.is_current_stream_capturing()
+
+
+def true_positions(mask: Tensor, count: int) -> Tensor:
+    """`nonzero` for a known count, which spares a GPU the wait from torch 2.7 on."""
+    is_static = mask.is_cpu or (mask.is_cuda and torch.__version__ >= "2.7")
+    return (torch.nonzero_static(mask, size=count) if is_static else mask.nonzero())[:, 0]
+
+
+def read_all(scalars: list[Tensor]) -> list[int]:
+    """In one wait for the device. Under torch.func, new tensors have no storage for `tolist`."""
+    return list(map(int, scalars)) if is_vmap_or_grad_active() else torch.stack(scalars).tolist()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds)
+
+
+# These two are `torch.compiler.assume_constant_result` and `torch.compiler.disable`, without the
+# seconds that importing Dynamo and Triton would cost.
+
+
+def constant_when_compiled(function: Callable[P, T]) -> Callable[P, T]:
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def untraced(function: Callable[P, T]) -> Callable[P, T]:
+    disabled = _private("_disable_dynamo", torch.compiler.disable)(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        may_trace = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if may_trace else function)(*args, **kwargs)
+
+    return call
