@@ -26,6 +26,7 @@ TUNINGS = {
         node_run=64,  # sums over nodes have two levels
     ),
 }
+TUNINGS["shared rows"] = CUDA._replace(ways=4, evict_ids=True, cache_bytes=0)  # for the sweep
 
 # For `struct`, by the names that Triton's signatures use.
 SCALAR_FORMATS = {

@@ -34,6 +34,7 @@ SPREAD = {
         Case(cases.edge_dropout, 7, float32, "small graph"),
         Case(cases.resnorm, 256, float32, "small graph"),
         Case(cases.gcn_plus, 64, float32, "small graph"),
+        Case(cases.gcn_plus, 16, float32, "shared rows"),
         Case(cases.last_step, 40, float16, "small graph"),
         Case(cases.resnorm_unshifted_batch, 3, float64, "large graph"),
         Case(cases.node_stats, 47, bfloat16, "small graph"),

@@ -45,6 +45,7 @@ def forward_and_backward(function):
         y = function(x)
     on_matrices = {e.name for e in profiled.events() if [N, D] in e.input_shapes}
     free = ("empty", "view", "detach", "alias", "select", "as_strided", "reshape")
+    free += ("fill_",)  # the tests' own poison; graphfuse would show as `zero_` or `full`
     assert [n for n in on_matrices if "aten::" in n and not any(f in n for f in free)] == []
     with recorded_launches(run=False) as backward:
         y.backward(torch.ones_like(y))

@@ -54,7 +54,9 @@ CARD = ROCM if torch.version.hip else CUDA
 # program, several programs, launches in parts, column slabs, and two levels of per-node sums.
 MINIATURE = CARD._replace(
     gather_rows=16,
-    neighbours=4,
+    neighbours=2,
+    ways=2,
+    gather_threads=256,
     cache_bytes=8192,
     piece=8,
     small_edges=64,

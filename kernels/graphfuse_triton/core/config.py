@@ -23,6 +23,7 @@ class Tuning(NamedTuple):
     gather_threads: int = 128  # small programs, so that many share a multiprocessor
     gather_rows: int = 32  # at most: a tile runs for as long as its longest row
     neighbours: int = 4  # loads in flight for each thread: latency against registers
+    ways: int = 1  # lanes that share a row's edges: fewer rounds for long rows, idle for short
     rows_per_sum: int = 16  # at least, for a program that writes a row of partial column sums
 
     # L2
@@ -50,12 +51,14 @@ ROCM = Tuning(warp_size=64, registers=None)
 # The interpreter's time goes by operations, not elements, so it gets few and large tiles.
 INTERPRETER = Tuning(
     fit=True,
-    gather_threads=2048,
+    gather_threads=1 << 16,
     gather_rows=1024,
+    neighbours=1,
+    ways=32,
     cache_bytes=0,
     row_bytes=8192,
     small_edges=4096,
-    piece=32,
+    piece=128,
     stream_threads=8192,
     stats_elements=4096,
     node_run=1 << 16,
@@ -66,6 +69,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     neighbours: int
+    ways: int
     options: dict[str, int]  # for the compiler
 
     def grid(self, num_rows: int, width: int) -> tuple[int, int]:
@@ -97,7 +101,7 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
     """
     narrowest = _power_of_two(-(-width // MAX_SLABS))
     columns = max(min(_power_of_two(width), tuning.widest), narrowest)
-    neighbours = 1
+    neighbours = ways = 1
     if work == "nodes":
         threads = tuning.stream_threads
         rows = 2 * threads
@@ -116,17 +120,17 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
             in_slabs = slab_fits and not fits_cache(num_rows, width, itemsize, tuning)
             span = tuning.slab_bytes if in_slabs else tuning.row_bytes
             columns = max(min(columns, span // itemsize), narrowest)
-        threads_per_row = max(1, columns * itemsize // VECTOR_BYTES)
+        neighbours, ways = tuning.neighbours, tuning.ways
+        threads_per_row = max(1, columns * itemsize // VECTOR_BYTES) * ways
         rows = min(max(1, tuning.gather_threads // threads_per_row), tuning.gather_rows)
         threads = rows * threads_per_row
-        neighbours = tuning.neighbours
     if tuning.fit:
         rows = min(rows, _power_of_two(num_rows))
     # Without fused multiply-adds, statistics see exactly what is stored.
     options = {"num_warps": min(max(1, threads // tuning.warp_size), 16), "enable_fp_fusion": False}
     if tuning.registers is not None:
         options["maxnreg"] = tuning.registers
-    return Tile(rows, columns, neighbours, options)
+    return Tile(rows, columns, neighbours, ways, options)
 
 
 def piece_length(num_edges: int, longest: int, tuning: Tuning) -> int:

@@ -20,6 +20,7 @@ def gather(
     length: tl.tensor,  # [R]
     STRIDE: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
+    WAYS: tl.constexpr,
     ids: tl.tensor = None,
     weight: tl.tensor = None,
     scale: tl.tensor = None,
@@ -31,13 +32,20 @@ def gather(
 
     An argument that is None costs nothing.
     """
-    longest = tl.max(length)
+    ROWS: tl.constexpr = total.shape[0]
+    COLUMNS: tl.constexpr = total.shape[1]
+    longest, sums = tl.max(length), total
+    if WAYS > 1:  # each row becomes WAYS rows, which take its edges in turn
+        way = tl.arange(0, WAYS)[:, None]
+        start = tl.reshape(start[None, :] + way, (WAYS * ROWS,))
+        length = tl.reshape(length[None, :] - way, (WAYS * ROWS,))
+        sums = tl.full((WAYS * ROWS, COLUMNS), 0, total.dtype)
     done = 0
     while done < longest:  # not `range`: older Tritons cannot interpret one with a loaded bound
         edge, left = start + done, length - done
         # Separate loads keep a row's neighbours in one thread's registers. One [B, R, C] load
         # would spread them over threads, which then meet at a barrier in every round.
-        for i in tl.static_range(NEIGHBOURS):
+        for i in tl.static_range(0, NEIGHBOURS * WAYS, WAYS):
             live = i < left
             source = edge + i
             if ids is not None:
@@ -51,9 +59,11 @@ def gather(
                 part = rows
             else:
                 part += rows
-        total += part
-        done += NEIGHBOURS
-    return total
+        sums += part
+        done += NEIGHBOURS * WAYS
+    if WAYS > 1:
+        sums = total + tl.sum(tl.reshape(sums, (WAYS, ROWS, COLUMNS)), 0)
+    return sums
 
 
 @runtime.kernel("x", "out")
@@ -74,14 +84,16 @@ def sum_runs_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
+    WAYS: tl.constexpr,
 ) -> None:
     run = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     start, length = locate_run(run, num_runs, num_items, span, bounds, skipped)
     total = tl.full((ROWS, COLUMNS), 0, out.dtype.element_ty)
     total = gather(
-        total, x, column, start, length, STRIDE, NEIGHBOURS, ids, weight, scale, affine, num_sources
-    )
+        total, x, column, start, length, STRIDE, NEIGHBOURS, WAYS,
+        ids, weight, scale, affine, num_sources,
+    )  # fmt: skip
     store_rows(out, run, run < num_runs, column, total, STRIDE)
 
 
@@ -111,6 +123,7 @@ def sum_runs(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         NEIGHBOURS=tile.neighbours,
+        WAYS=tile.ways,
         **tile.options,
     )
     return out

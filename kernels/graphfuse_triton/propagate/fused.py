@@ -80,6 +80,7 @@ def step_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
+    WAYS: tl.constexpr,
     EVICT_STREAMS: tl.constexpr,
     EVICT_IDS: tl.constexpr,
 ) -> None:
@@ -99,11 +100,11 @@ def step_kernel(
         if pieces is not None:
             first_piece = tl.load(piece_bounds + row, live, 0)
             count = tl.load(piece_bounds + row + 1, live, 0) - first_piece
-            value = gather(value, pieces, column, first_piece, count, STRIDE, NEIGHBOURS)
+            value = gather(value, pieces, column, first_piece, count, STRIDE, NEIGHBOURS, WAYS)
             start += count * piece
         length = tl.load(edge_bounds + row + 1, live, 0) - start
         value = gather(
-            value, z, column, start, length, STRIDE, NEIGHBOURS,
+            value, z, column, start, length, STRIDE, NEIGHBOURS, WAYS,
             sources, weight, source_scale, affine, num_sources, EVICT_IDS,
         )  # fmt: skip
 
@@ -236,6 +237,7 @@ def fused_step(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         NEIGHBOURS=tile.neighbours,
+        WAYS=tile.ways,
         EVICT_STREAMS=evict if tuning.evict_streams else None,
         EVICT_IDS=evict if tuning.evict_ids else None,
         **tile.options,
