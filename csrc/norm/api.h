@@ -15,34 +15,34 @@ struct SharedGrad {
   double average, peak;
 };
 
-// These pass over the features.
+// `ids` is null when all rows are one group.
+
+// Fills `moments` and `summary` unless they are known, then `affine`, and `out` unless it is null.
+GRAPHFUSE_API Status gf_norm_forward(int64_t rows, int64_t width, int64_t mode, void* moments,
+                                     const int64_t* ids, int64_t num_groups, Summary* summary,
+                                     void* affine, double e, double gamma, int64_t shift,
+                                     double eps, int64_t knows_moments, int64_t knows_summary,
+                                     const void* x, void* out);
+// `dots` and `shared` are computed if they are null. `total` may be null too.
+GRAPHFUSE_API Status gf_norm_backward(int64_t rows, int64_t width, int64_t mode, void* moments,
+                                      const int64_t* ids, int64_t num_groups,
+                                      const Summary* summary, void* affine, double e, double gamma,
+                                      int64_t shift, void* dots, const SharedGrad* shared,
+                                      const void* grad, const void* x, void* total, void* out);
+
+// Their stages, for callers that do something in between.
 
 GRAPHFUSE_API Status gf_moments(int64_t rows, int64_t width, int64_t mode, const void* x,
                                 double eps, void* out);
-GRAPHFUSE_API Status gf_row_dots(int64_t rows, int64_t width, int64_t mode, const void* grad,
-                                 const void* x, const void* mean, void* out);
-GRAPHFUSE_API Status gf_affine(int64_t rows, int64_t width, int64_t mode, const void* x,
-                               const void* affine, const void* grad, const void* grad_scale,
-                               void* total, void* out);
-
-// These see a few scalars for each node. `ids` is null when all rows are one group.
-
 GRAPHFUSE_API Status gf_summarize(int64_t rows, int64_t width, int64_t mode, void* moments,
                                   const int64_t* ids, int64_t num_groups, Summary* out);
-// With `summarize`, it first fills `summary` as gf_summarize does.
-GRAPHFUSE_API Status gf_forward_affine(int64_t rows, int64_t width, int64_t mode, void* moments,
-                                       const int64_t* ids, int64_t num_groups, Summary* summary,
-                                       int64_t summarize, double e, double gamma, int64_t shift,
-                                       void* out);
+GRAPHFUSE_API Status gf_affine(int64_t rows, int64_t width, int64_t mode, const void* x,
+                               const void* affine, void* out);
+GRAPHFUSE_API Status gf_row_dots(int64_t rows, int64_t width, int64_t mode, const void* grad,
+                                 const void* x, const void* mean, void* out);
 GRAPHFUSE_API Status gf_summarize_grad(int64_t rows, int64_t width, int64_t mode, void* moments,
                                        const int64_t* ids, int64_t num_groups,
-                                       const Summary* summary, void* affine, void* dots, double e,
-                                       double gamma, int64_t shift, SharedGrad* out);
-// If `shared` is null, it is computed as gf_summarize_grad does.
-GRAPHFUSE_API Status gf_backward_affine(int64_t rows, int64_t width, int64_t mode, void* moments,
-                                        const int64_t* ids, int64_t num_groups,
-                                        const Summary* summary, void* affine, void* dots, double e,
-                                        double gamma, int64_t shift, const SharedGrad* shared,
-                                        void* out);
+                                       const Summary* summary, void* affine, double e, double gamma,
+                                       int64_t shift, void* dots, SharedGrad* out);
 
 }  // namespace graphfuse

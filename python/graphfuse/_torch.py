@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _private(path: str, stand_in: Any = None) -> Any:
@@ -56,13 +57,13 @@ def is_traced(x: Tensor) -> bool:
     return values_are_hidden() or torch.jit.is_tracing() or isinstance(x, _FakeTensor) or x.is_meta
 
 
-def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
+def needs_dispatcher(inputs: Sequence[Any], tensor_positions: Sequence[int]) -> bool:
     """Whether a tracer, a mode or a kind of tensor expects to see a call as a registered op."""
-    for x in tensors:
-        if type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta or not _has_storage(x):
+    for i in tensor_positions:
+        if (x := inputs[i]) is not None and (type(x) not in _PLAIN or not _has_storage(x)):
             return True
-    is_watched = _count_dispatch_modes() or torch.overrides.has_torch_function(tensors)
-    return bool(is_watched or is_transformed() or torch.jit.is_tracing())
+    is_watched = _count_dispatch_modes() or torch.overrides.has_torch_function_unary(inputs[0])
+    return bool(is_watched or inputs[0].is_meta or is_transformed() or torch.jit.is_tracing())
 
 
 def version_of(x: Tensor) -> int | None:

@@ -54,37 +54,36 @@ void check_resnorm(const Context& context, bool grouped, bool shift) {
   expect(dots.matches(plain_dots(grad, x, moments.values(), width), 1, width), "row_dots", context);
 
   std::vector<Summary> summary(batch.size), fused_summary(batch.size);
-  const auto per_node = [&](const auto& kernel, auto... rest) {
-    expect(kernel(CTX(context), moments.data(), batch.ids(), batch.size, rest...) == kOk, "status",
-           context);
+  Array map(wide, 3 * rows), fused_map(wide, 3 * rows), fused_moments(wide, 2 * rows);
+  Array fused_out(context.dtype, size);
+  const auto call = [&](const auto& kernel, Array& with_moments, auto... rest) {
+    expect(kernel(CTX(context), with_moments.data(), batch.ids(), batch.size, rest...) == kOk,
+           "status", context);
   };
-  Array map(wide, 3 * rows), fused_map(wide, 3 * rows);
-  per_node(gf_summarize, summary.data());
-  per_node(gf_forward_affine, summary.data(), 0, kE, kGamma, shift, map.data());
-  per_node(gf_forward_affine, fused_summary.data(), 1, kE, kGamma, shift, fused_map.data());
-  expect(fused_map.values() == map.values() &&
+  call(gf_summarize, moments, summary.data());
+  call(gf_norm_forward, moments, summary.data(), map.data(), kE, kGamma, shift, kEps, 1, 1, nullptr,
+       nullptr);
+  gf_affine(CTX(context), input.data(), map.data(), out.data());
+  expect(out.matches(plain_resnorm(x, batch, width, shift), width, 2), "resnorm", context);
+  call(gf_norm_forward, fused_moments, fused_summary.data(), fused_map.data(), kE, kGamma, shift,
+       kEps, 0, 0, input.data(), fused_out.data());
+  expect(fused_out.values() == out.values() && fused_map.values() == map.values() &&
              !std::memcmp(summary.data(), fused_summary.data(), batch.size * sizeof(Summary)),
          "forward in one call", context);
-  gf_affine(CTX(context), input.data(), map.data(), nullptr, nullptr, nullptr, out.data());
-  expect(out.matches(plain_resnorm(x, batch, width, shift), width, 2), "resnorm", context);
 
   std::vector<SharedGrad> shared(batch.size);
-  Array back(wide, 3 * rows), fused_back(wide, 3 * rows);
+  Array total(wide, Values(size));
   const auto backward = [&](const auto& kernel, auto... rest) {
-    per_node(kernel, summary.data(), map.data(), dots.data(), kE, kGamma, shift, rest...);
+    call(kernel, moments, summary.data(), map.data(), kE, kGamma, shift, rest...);
   };
-  backward(gf_summarize_grad, shared.data());
-  backward(gf_backward_affine, shared.data(), back.data());
-  backward(gf_backward_affine, nullptr, fused_back.data());
-  expect(fused_back.values() == back.values(), "backward in one call", context);
-
-  const Values table = map.values(), scale(table.begin() + rows, table.begin() + 2 * rows);
-  Values expected = plain_affine(x, back.values(), width);
-  for (int64_t i = 0; i < size; ++i) expected[i] += scale[i / width] * grad[i];
-  Array grad_scale(wide, scale), total(wide, Values(size));
-  gf_affine(CTX(context), input.data(), back.data(), incoming.data(), grad_scale.data(),
-            total.data(), out.data());
-  expect(out.matches(expected, width, 2) && total.matches(expected, width, 2), "affine", context);
+  backward(gf_summarize_grad, dots.data(), shared.data());
+  backward(gf_norm_backward, dots.data(), shared.data(), incoming.data(), input.data(),
+           total.data(), out.data());
+  backward(gf_norm_backward, nullptr, nullptr, incoming.data(), input.data(), nullptr,
+           fused_out.data());
+  const Values expected = total.values();
+  expect(out.matches(expected, width, 2), "the total of gradients", context);
+  expect(fused_out.values() == out.values(), "backward in one call", context);
 
   // In short rows the largest NStd is often tied, and then there is no derivative to compare with.
   if (context.dtype != DType::kFloat64 || width < 16) return;

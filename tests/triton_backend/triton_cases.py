@@ -14,7 +14,7 @@ import torch
 from graphfuse._graph.groups import ONE_GROUP, Groups
 from graphfuse._graph.kernels import graph_kernels
 from graphfuse._graph.structure import Adjacency, Structure
-from graphfuse._ops.norm.kernels import NormOptions, norm_kernels
+from graphfuse._ops.norm.kernels import Grad, Known, NormOptions, norm_kernels
 from graphfuse._ops.propagate.kernels import Operator, Step, propagate_kernels
 from graphfuse._precision import compute_dtype
 from graphfuse_triton.core.config import CUDA, ROCM
@@ -41,12 +41,13 @@ class Backend:
         out = z.new_empty(len(operator.row_scale), z.shape[1])
         return out, *self.propagate.step(operator, Step(z, out, **fields))
 
-    def affine(self, x, affine, *terms):
-        self.norm.affine(x, affine, out := torch.empty_like(x), *terms)
+    def affine(self, x, affine):
+        self.norm.affine(x, affine, out := torch.empty_like(x))
         return out
 
 
 TRITON, PLAIN = Backend("triton"), Backend("torch")
+OPTIONS = NormOptions(0.3, 0.5, 1e-5, True)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CARD = ROCM if torch.version.hip else CUDA
 
@@ -128,18 +129,16 @@ def every_step_backward(backend, p):
     sums = backend.propagate.column_sums(p.grad, operator.right, p.groups)
     out, dots, _ = backend.step(operator, p.grad, sums=sums, dot_x=p.x, dot_moments=p.affine[:2])
     total = p.h.to(compute_dtype(p.h.dtype), copy=True)
-    dx = out.clone()
-    backend.norm.affine(p.x, p.affine, dx, dx, p.vectors[0], total)
+    norm, dx = backend.norm.forward(p.x, None, Known(OPTIONS, ONE_GROUP)), p.grad.clone()
+    backend.norm.backward(norm, Grad(dx, p.x, dx, total=total))
     return [sums, out, dots, total, dx]
 
 
 def resnorm(backend, p, groups=ONE_GROUP, shift=True):
-    options, width = NormOptions(0.3, 0.5, 1e-5, shift), p.x.shape[1]
-    norm = backend.norm.forward_affine(options, groups, backend.norm.moments(p.x, 1e-5))
-    dots = backend.norm.row_dots(p.grad, p.x, norm.moments)
-    through_stats = backend.norm.backward_affine(norm, dots, width)
-    dx = backend.affine(p.x, through_stats, p.grad, norm.affine[1])
-    return [norm.moments, norm.summary, backend.affine(p.x, norm.affine), dx]
+    y, dx = torch.empty_like(p.x), torch.empty_like(p.x)
+    norm = backend.norm.forward(p.x, y, Known(OPTIONS._replace(shift=shift), groups))
+    backend.norm.backward(norm, Grad(p.grad, p.x, dx))
+    return [norm.moments, norm.summary, y, dx]
 
 
 def grouped_resnorm(backend, p):
@@ -152,15 +151,12 @@ def unshifted_resnorm(backend, p):
 
 def resnorm_across_ranks(backend, p):
     """With the summaries taken apart, so that ranks can add theirs."""
-    kernels, options = backend.norm, NormOptions(0.3, 0.5, 1e-5, True)
+    kernels, dx = backend.norm, torch.empty_like(p.x)
     moments = kernels.moments(p.x, 1e-5)
-    norm = kernels.forward_affine(
-        options, ONE_GROUP, moments, kernels.summarize(moments, ONE_GROUP)
-    )
-    dots = kernels.row_dots(p.grad, p.x, moments)
-    shared = kernels.summarize_grad(norm, dots)
-    through_stats = kernels.backward_affine(norm, dots, p.x.shape[1], shared)
-    return [norm.summary, backend.affine(p.x, through_stats, p.grad, norm.affine[1])]
+    known = Known(OPTIONS, ONE_GROUP, moments, kernels.summarize(moments, ONE_GROUP))
+    norm, dots = kernels.forward(p.x, None, known), kernels.row_dots(p.grad, p.x, moments)
+    kernels.backward(norm, Grad(p.grad, p.x, dx, dots, kernels.summarize_grad(norm, dots)))
+    return [norm.summary, backend.affine(p.x, norm.affine), dx]
 
 
 def edge_values(backend, p):

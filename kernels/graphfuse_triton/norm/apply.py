@@ -12,7 +12,7 @@ def affine_kernel(
     x: tl.tensor,
     affine: tl.tensor,
     grad: tl.tensor,
-    grad_scale: tl.tensor,
+    grad_affine: tl.tensor,
     total: tl.tensor,
     out: tl.tensor,
     num_nodes: tl.int64,
@@ -26,7 +26,7 @@ def affine_kernel(
     value = load_rows(x, row, live, column, WIDTH, affine, num_nodes)
     if grad is not None:
         incoming = load_rows(grad, row, live, column, WIDTH)
-        value += tl.load(grad_scale + row, live, 0.0)[:, None] * incoming
+        value += tl.load(grad_affine + num_nodes + row, live, 0.0)[:, None] * incoming
     if total is not None:
         so_far = load_rows(total, row, live, column, WIDTH)
         store_rows(total, row, live, column, so_far + value, WIDTH)
@@ -38,9 +38,10 @@ def affine(
     affine: Tensor,
     out: Tensor,
     grad: Tensor | None = None,
-    grad_scale: Tensor | None = None,
+    grad_affine: Tensor | None = None,
     total: Tensor | None = None,
 ) -> None:
+    """out = affine(x) + grad times the scale of `grad_affine`, and total += that."""
     num_nodes, width = x.shape
     tile = runtime.tile_for("stream", x, num_nodes, width)
     runtime.launch(
@@ -50,7 +51,7 @@ def affine(
         x=x,
         affine=affine,
         grad=grad,
-        grad_scale=grad_scale,
+        grad_affine=grad_affine,
         total=total,
         out=out,
         num_nodes=num_nodes,

@@ -151,7 +151,7 @@ def _per_node(
 
 
 def forward_affine(
-    options: NormOptions, groups: Groups, moments: Tensor, summary: Tensor | None = None
+    options: NormOptions, groups: Groups, moments: Tensor, summary: Tensor | None
 ) -> Norm:
     records, summarizes = None, summary is None and groups.ids is None
     if summarizes:
@@ -171,7 +171,7 @@ def forward_affine(
     return Norm(options, groups, moments, summary, affine)
 
 
-def backward_affine(norm: Norm, dots: Tensor, width: int, shared: Tensor | None = None) -> Tensor:
+def backward_affine(norm: Norm, dots: Tensor, width: int, shared: Tensor | None) -> Tensor:
     records = None
     if shared is None and norm.groups.ids is not None:
         shared = sums.summarize_grad(norm, dots)

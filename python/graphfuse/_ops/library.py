@@ -50,12 +50,11 @@ class Op:
         self._bind, self._kernel, self._fake = bind, kernel, fake
         arguments = re.split(r"[()]", schema)[1].split(", ")
         self._tensors = [i for i, argument in enumerate(arguments) if argument.startswith("Tensor")]
-        self._num_inputs, backend = len(arguments), arguments.index("str backend")
-        self._function: Any = None
+        self._differentiable: Sequence[int] = ()
 
         def checked(*inputs: Any) -> Any:
             hint = " (an exported program keeps the back end that it was exported with)"
-            _backends.require(inputs[backend], inputs[0].device, hint)
+            _backends.require(inputs[arguments.index("str backend")], inputs[0].device, hint)
             if check is not None:
                 check(*inputs)
             return _as_declared(self._run(None, inputs)[1], inputs)
@@ -68,19 +67,23 @@ class Op:
         )
 
     def define_gradient(
-        self, save: Callable[..., None], gradients: Callable[..., Any], differentiable: int = 1
+        self,
+        save: Callable[..., None],
+        gradients: Callable[..., Any],
+        inputs: Sequence[int] = (0,),
+        outputs: int = 1,
     ) -> None:
-        """`gradients(ctx, *grads)` need only return those of the leading inputs.
+        """`gradients(ctx, *grads)` maps those of the first `outputs` to those of the `inputs`.
 
-        It gets those of the first `differentiable` outputs, and finds forward's `ctx.binding`.
+        `save(ctx, inputs, outputs)` sees all of both, and `ctx.binding` is forward's.
         """
 
-        def forward(ctx: Any, run: Callable[..., Any], binding: Any, *inputs: Any) -> Outputs:
-            ctx.binding, outputs = run(binding, inputs)
+        def forward(ctx: Any, run: Any, binding: Any, given: Any, extra: Any, *_: Any) -> Outputs:
+            ctx.binding, results = run(binding, given)
             ctx.set_materialize_grads(False)
-            ctx.mark_non_differentiable(*[x for x in outputs[differentiable:] if x is not None])
-            save(ctx, inputs, outputs)
-            return outputs
+            save(ctx, given, results)
+            extra += results[outputs:]  # past autograd, which charges for each tensor it sees
+            return results[:outputs]
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
             if torch.is_grad_enabled() and ctx.binding and ctx.binding.spans_ranks:
@@ -88,35 +91,35 @@ class Op:
                     "second derivatives (create_graph=True) are not supported with a ShardedGraph "
                     "or a process_group"
                 )
-            grads = grads[:differentiable]
-            leading = gradients(ctx, *grads) if any(x is not None for x in grads) else ()
+            is_used = grads[0] is not None or grads[-1] is not None
+            found = gradients(ctx, *grads) if is_used else [None] * len(inputs)
             if not _torch.is_graph_retained():
                 ctx.binding = None  # or a loss that is kept would keep the graph
-            return (None, None, *leading) + (None,) * (self._num_inputs - len(leading))
+            return None, None, None, None, *found
 
-        def dispatched(*inputs: Any) -> Any:
-            tensors = [x for x in inputs if isinstance(x, Tensor)]
-            return _as_declared(self._track(self._redispatch, None, inputs, tensors), inputs)
+        def dispatched(*given: Any) -> Any:
+            _refuse_other_modes(given)
+            return _as_declared(self._track(self._redispatch, None, given), given)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._function = type(f"Graphfuse_{self._name}", (torch.autograd.Function,), methods)
+        function: Any = type(f"Graphfuse_{self._name}", (torch.autograd.Function,), methods)
+        self._apply, self._differentiable = function.apply, inputs
         _library.impl(self._name, dispatched, "Autograd")
 
     def __call__(self, *inputs: Any, binding: Binding | None = None) -> Sequence[Any]:
-        if torch.compiler.is_compiling():
+        if binding and binding.spans_ranks:
+            _refuse_other_modes(inputs)
+        elif torch.compiler.is_compiling() or _torch.needs_dispatcher(inputs, self._tensors):
             return _as_tuple(self._overload(*inputs))
-        tensors = [x for i in self._tensors if (x := inputs[i]) is not None]
-        if _torch.needs_dispatcher(tensors) and not (binding and binding.spans_ranks):
-            return _as_tuple(self._overload(*inputs))
-        return self._track(self._run, binding, inputs, tensors)
+        return self._track(self._run, binding, inputs)
 
-    def _track(
-        self, run: Callable[..., Any], binding: Any, inputs: Sequence[Any], tensors: list[Tensor]
-    ) -> Outputs:
-        if _torch.is_transformed():
-            _refuse_other_modes(tensors)
-        if self._function and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return self._function.apply(run, binding, *inputs)
+    def _track(self, run: Callable[..., Any], binding: Any, inputs: Sequence[Any]) -> Outputs:
+        if torch.is_grad_enabled():
+            tensors = [inputs[i] for i in self._differentiable]
+            for x in tensors:
+                if x is not None and x.requires_grad:
+                    extra: list[Tensor | None] = []
+                    return *self._apply(run, binding, inputs, extra, *tensors), *extra
         return run(binding, inputs)[1]
 
     def _run(self, binding: Binding | None, inputs: Sequence[Any]) -> tuple[Any, Outputs]:
@@ -139,9 +142,9 @@ def _as_tuple(outputs: Any) -> Outputs:
     return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
 
-def _refuse_other_modes(tensors: Sequence[Tensor]) -> None:
+def _refuse_other_modes(inputs: Sequence[Any]) -> None:
     takes_grad = _torch.is_vmap_or_grad_active() and torch.is_grad_enabled()
-    for x in tensors:
+    for x in filter(torch.is_tensor, inputs if _torch.is_transformed() else ()):
         if forward_ad.unpack_dual(x).tangent is not None or (takes_grad and x.requires_grad):
             raise NotImplementedError(
                 "graphfuse's fused ops support neither forward-mode AD nor torch.func's "

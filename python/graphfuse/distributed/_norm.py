@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from .. import _backends
 from .._graph.groups import Groups, groups_of
 from .._ops.norm import ops
-from .._ops.norm.kernels import Norm, NormKernels, NormOptions, norm_kernels
+from .._ops.norm.kernels import Grad, Known, Norm, NormKernels, NormOptions, norm_kernels
 from .._ops.propagate.calls import Sharded
 from ._ranks import Ranks
 
@@ -36,19 +36,19 @@ class NormAcrossRanks:
         peak = peaks.amax(0)
         return torch.stack([totals.sum(0), peak, (ties * (peaks == peak)).sum(0), rows.sum(0)], 1)
 
-    def forward_affine(
-        self, options: NormOptions, groups: Groups, moments: Tensor, summary: Tensor | None = None
-    ) -> Norm:
-        return self._local.forward_affine(options, groups, moments, self.summarize(moments, groups))
+    def forward(self, x: Tensor, out: Tensor | None, known: Known) -> Norm:
+        options, groups, moments, _ = known
+        moments = self.moments(x, options.eps) if moments is None else moments
+        summary = self.summarize(moments, groups)
+        return self._local.forward(x, out, Known(options, groups, moments, summary))
 
     def summarize_grad(self, norm: Norm, dots: Tensor) -> Tensor:
         # Given the global summary in `norm`, both gradients are sums over rows.
         return self.gather(self._local.summarize_grad(norm, dots)).sum(0)
 
-    def backward_affine(
-        self, norm: Norm, dots: Tensor, width: int, shared: Tensor | None = None
-    ) -> Tensor:
-        return self._local.backward_affine(norm, dots, width, self.summarize_grad(norm, dots))
+    def backward(self, norm: Norm, work: Grad) -> None:
+        dots = self.row_dots(work.grad, work.x, norm.moments) if work.dots is None else work.dots
+        self._local.backward(norm, work._replace(dots=dots, shared=self.summarize_grad(norm, dots)))
 
 
 class NormGroup:

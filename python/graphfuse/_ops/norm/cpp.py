@@ -7,18 +7,40 @@ from ..._backends.cpp import kernel
 from ..._graph.groups import Groups
 from ..._memory import empty
 from ..._precision import compute_dtype
-from .kernels import Norm, NormOptions
+from .kernels import Grad, Known, Norm
 
+_NORM = "ttittddi"  # the signature of `_fields`
+_forward, _backward = (
+    kernel("norm_forward", _NORM + "diitt"),
+    kernel("norm_backward", _NORM + "tttttt"),
+)
+_summarize, _summarize_grad = kernel("summarize", "ttit"), kernel("summarize_grad", _NORM + "tt")
 _moments, _row_dots = kernel("moments", "tdt"), kernel("row_dots", "tttt")
-_summarize, _summarize_grad = kernel("summarize", "ttit"), kernel("summarize_grad", "ttitttddit")
-_forward = kernel("forward_affine", "ttitiddit")
-_backward = kernel("backward_affine", "ttitttdditt")
-_affine = kernel("affine", "tttttt")
+_affine = kernel("affine", "ttt")
+
+
+def _fields(norm: Norm) -> tuple[object, ...]:
+    (e, gamma, _, shift), groups, moments, summary, affine = norm
+    return moments, groups.ids, groups.size, summary, affine, e, gamma, shift
+
+
+def forward(x: Tensor, out: Tensor | None, known: Known) -> Norm:
+    (options, groups, moments, summary), shape, dtype = known, x.shape, compute_dtype(x.dtype)
+    is_known = moments is not None, summary is not None
+    moments = empty(x, 2, shape[0], dtype=dtype) if moments is None else moments
+    summary = empty(x, groups.size, 4, dtype=torch.float64) if summary is None else summary
+    norm = Norm(options, groups, moments, summary, empty(x, 3, shape[0], dtype=dtype))
+    _forward(shape, x.dtype, *_fields(norm), options.eps, *is_known, x, out)
+    return norm
+
+
+def backward(norm: Norm, work: Grad) -> None:
+    grad, x, out, dots, shared, total = work
+    _backward(x.shape, x.dtype, *_fields(norm), dots, shared, grad, x, total, out)
 
 
 def moments(x: Tensor, eps: float) -> Tensor:
-    out = empty(x, 2, x.shape[0], dtype=compute_dtype(x.dtype))
-    _moments(x.shape, x.dtype, x, eps, out)
+    _moments(x.shape, x.dtype, x, eps, out := empty(x, 2, len(x), dtype=compute_dtype(x.dtype)))
     return out
 
 
@@ -28,45 +50,16 @@ def summarize(moments: Tensor, groups: Groups) -> Tensor:
     return out
 
 
-def forward_affine(
-    options: NormOptions, groups: Groups, moments: Tensor, summary: Tensor | None = None
-) -> Norm:
-    (e, gamma, _, shift), rows = options, moments.shape[1]
-    table = empty(moments, groups.size, 4, dtype=torch.float64) if summary is None else summary
-    inputs, out = (moments, groups.ids, groups.size, table), empty(moments, 3, rows)
-    _forward((rows, 0), moments.dtype, *inputs, summary is None, e, gamma, shift, out)
-    return Norm(options, groups, moments, table, out)
+def affine(x: Tensor, affine: Tensor, out: Tensor) -> None:
+    _affine(x.shape, x.dtype, x, affine, out)
 
 
 def row_dots(grad: Tensor, x: Tensor, moments: Tensor) -> Tensor:
-    out = empty(moments, 3, x.shape[0])
-    _row_dots(x.shape, x.dtype, grad, x, moments, out)
+    _row_dots(x.shape, x.dtype, grad, x, moments, out := empty(moments, 3, len(x)))
     return out
-
-
-def _terms(norm: Norm, dots: Tensor) -> tuple[object, ...]:
-    (e, gamma, _, shift), groups, moments, summary, affine = norm
-    return moments, groups.ids, groups.size, summary, affine, dots, e, gamma, shift
 
 
 def summarize_grad(norm: Norm, dots: Tensor) -> Tensor:
     out = empty(norm.summary, norm.groups.size, 2)
-    _summarize_grad((dots.shape[1], 0), dots.dtype, *_terms(norm, dots), out)
+    _summarize_grad((dots.shape[1], 0), dots.dtype, *_fields(norm), dots, out)
     return out
-
-
-def backward_affine(norm: Norm, dots: Tensor, width: int, shared: Tensor | None = None) -> Tensor:
-    out = empty(dots)
-    _backward((dots.shape[1], width), dots.dtype, *_terms(norm, dots), shared, out)
-    return out
-
-
-def affine(
-    x: Tensor,
-    affine: Tensor,
-    out: Tensor,
-    grad: Tensor | None = None,
-    grad_scale: Tensor | None = None,
-    total: Tensor | None = None,
-) -> None:
-    _affine(x.shape, x.dtype, x, affine, grad, grad_scale, total, out)

@@ -36,17 +36,40 @@ class Norm(NamedTuple):
     affine: Tensor  # the map that is ResNorm
 
 
+class Known(NamedTuple):
+    """The part of a Norm that the caller has."""
+
+    options: NormOptions
+    groups: Groups
+    moments: Tensor | None = None
+    summary: Tensor | None = None
+
+
+class Grad(NamedTuple):
+    """The gradient in x from that in ResNorm(x). The kernel takes what is None here itself."""
+
+    grad: Tensor
+    x: Tensor
+    out: Tensor  # may be `grad`
+    dots: Tensor | None = None  # `row_dots`
+    shared: Tensor | None = None  # `summarize_grad`
+    total: Tensor | None = None  # if given, the result is added to it too; in compute_dtype
+
+
 class NormKernels(Protocol):
+    def forward(self, x: Tensor, out: Tensor | None, known: Known) -> Norm:
+        """Complete what is `known` of x, and write ResNorm(x) to any `out`."""
+
+    def backward(self, norm: Norm, work: Grad) -> None: ...
+
     def moments(self, x: Tensor, eps: float) -> Tensor:
         """`Norm.moments`. A constant row's mean is exact, and equal rows tie exactly."""
 
     def summarize(self, moments: Tensor, groups: Groups) -> Tensor:
         """`Norm.summary`. A NaN wins the max; an empty group is all zeros."""
 
-    def forward_affine(
-        self, options: NormOptions, groups: Groups, moments: Tensor, summary: Tensor | None = None
-    ) -> Norm:
-        """Without a `summary`, it takes its own."""
+    def affine(self, x: Tensor, affine: Tensor, out: Tensor) -> None:
+        """`out` may be x."""
 
     def row_dots(self, grad: Tensor, x: Tensor, moments: Tensor) -> Tensor:
         """[3, N]: the sums over a row of grad, of grad * (x - mean), and of x - mean.
@@ -56,22 +79,6 @@ class NormKernels(Protocol):
 
     def summarize_grad(self, norm: Norm, dots: Tensor) -> Tensor:
         """[G, 2] in total_dtype: the gradient in avg(s) and in max(s)."""
-
-    def backward_affine(
-        self, norm: Norm, dots: Tensor, width: int, shared: Tensor | None = None
-    ) -> Tensor:
-        """The map B with dx = B(x) + scale * grad. `shared` is by default `summarize_grad`."""
-
-    def affine(
-        self,
-        x: Tensor,
-        affine: Tensor,
-        out: Tensor,
-        grad: Tensor | None = None,
-        grad_scale: Tensor | None = None,
-        total: Tensor | None = None,
-    ) -> None:
-        """out = affine(x) + grad_scale * grad, and total += that. `out` may be x or `grad`."""
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from ..._memory import as_matrix, empty
 from ..._precision import compute_dtype, total_dtype
 from ..library import Binding, Op, Outputs, differentiable_gradients
 from . import reference
-from .kernels import Norm, NormKernels, NormOptions, norm_kernels
+from .kernels import Grad, Known, Norm, NormKernels, NormOptions, norm_kernels
 
 
 @dataclass
@@ -91,17 +91,14 @@ moments_backward = Op(
 moments.define_gradient(_save_moments, _differentiate_moments)
 
 
-def _resnorm(
-    bound: NormBinding, x: Tensor, known: Tensor | None, fixed: Any, *rest: Any
-) -> Outputs:
-    kernels, options, rows, summary = bound.kernels, NormOptions(*rest[2:6]), as_matrix(x), None
-    moments = kernels.moments(rows, options.eps) if known is None else known
+def _resnorm(bound: NormBinding, x: Tensor, known: Any, fixed: Any, *rest: Any) -> Outputs:
+    out, summary = empty(x), None
     if fixed is not None:
         summary = x.new_ones(bound.groups.size, 4, dtype=total_dtype(x.device))
         summary[:, :2] = fixed
-    norm, out = kernels.forward_affine(options, bound.groups, moments, summary), empty(x)
-    kernels.affine(rows, norm.affine, as_matrix(out))
-    return out, moments if known is None else None, norm.summary, norm.affine
+    start = Known(NormOptions(*rest[2:6]), bound.groups, known, summary)
+    norm = bound.kernels.forward(as_matrix(x), as_matrix(out), start)
+    return out, norm.moments if known is None else None, norm.summary, norm.affine
 
 
 def _resnorm_fake(
@@ -112,13 +109,10 @@ def _resnorm_fake(
 
 
 def _resnorm_backward(bound: NormBinding, x: Tensor, grad: Tensor, *rest: Any) -> Outputs:
-    moments, summary, affine, is_fixed, _, _, *options, _ = rest
-    kernels, rows, grad, out = bound.kernels, as_matrix(x), as_matrix(grad), empty(x)
-    norm = Norm(NormOptions(*options), bound.groups, moments, summary, affine)
+    (moments, summary, affine, is_fixed), out = rest[:4], empty(x)
+    norm = Norm(NormOptions(*rest[6:10]), bound.groups, moments, summary, affine)
     shared = summary.new_zeros(bound.groups.size, 2) if is_fixed else None
-    dots = kernels.row_dots(grad, rows, moments)
-    through_stats = kernels.backward_affine(norm, dots, x.shape[-1], shared)
-    kernels.affine(rows, through_stats, as_matrix(out), grad, affine[1])
+    bound.kernels.backward(norm, Grad(as_matrix(grad), as_matrix(x), as_matrix(out), None, shared))
     return (out,)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._graph.groups import Groups
 from ..._precision import compute_dtype, total_dtype
-from .kernels import Norm, NormOptions
+from .kernels import Grad, Known, Norm
 
 
 def widen(x: Tensor, affine: Tensor | None = None) -> Tensor:
@@ -50,15 +50,21 @@ def summarize(moments: Tensor, groups: Groups) -> Tensor:
     return torch.stack([total, peak.to(total.dtype), ties, rows], 1)
 
 
-def forward_affine(
-    options: NormOptions, groups: Groups, moments: Tensor, summary: Tensor | None = None
-) -> Norm:
-    (e, gamma, _, shift), (m, s) = options, moments
-    summary = summarize(moments, groups) if summary is None else summary
+def forward(x: Tensor, out: Tensor | None, known: Known) -> Norm:
+    (e, gamma, eps, shift), groups, table, summary = known
+    m, s = table = moments(x, eps) if table is None else table
+    summary = summarize(table, groups) if summary is None else summary
     total, peak, _, rows = per_row(summary, groups).T
     scale = (_power(total / rows, gamma) * _power(s.to(total.dtype), -(e + gamma))).to(s.dtype)
     center, offset = (m, scale * m * (s / peak.to(s.dtype))) if shift else [torch.zeros_like(m)] * 2
-    return Norm(options, groups, moments, summary, torch.stack([center, scale, offset]))
+    norm = Norm(known.options, groups, table, summary, torch.stack([center, scale, offset]))
+    if out is not None:
+        affine(x, norm.affine, out)
+    return norm
+
+
+def affine(x: Tensor, affine: Tensor, out: Tensor) -> None:
+    out.copy_(widen(x, affine))
 
 
 def row_dots(grad: Tensor, x: Tensor, moments: Tensor) -> Tensor:
@@ -81,8 +87,10 @@ def summarize_grad(norm: Norm, dots: Tensor) -> Tensor:
     return torch.stack([d_avg, -sum_shift / peak if shift else off], 1)
 
 
-def backward_affine(norm: Norm, dots: Tensor, width: int, shared: Tensor | None = None) -> Tensor:
+def backward(norm: Norm, work: Grad) -> None:
     (e, gamma, _, shift), groups, (m, s), summary, (_, scale, _) = norm
+    grad, x, out, dots, shared, total = work
+    dots = row_dots(grad, x, norm.moments) if dots is None else dots
     _, peak, ties, rows = per_row(summary, groups).T
     d_avg, d_peak = per_row(summarize_grad(norm, dots) if shared is None else shared, groups).T
     d_mean = torch.zeros_like(m)
@@ -90,21 +98,9 @@ def backward_affine(norm: Norm, dots: Tensor, width: int, shared: Tensor | None 
     if shift:
         d_mean = -scale * (1 - s / peak) * dots[0]
         d_nstd += scale * m * dots[0] / peak + torch.where(s == peak, d_peak / ties, 0)
-    slope = d_nstd / (width * s)
-    return torch.stack([m, slope.to(m.dtype), ((d_mean - slope * dots[2]) / width).to(m.dtype)])
-
-
-def affine(
-    x: Tensor,
-    affine: Tensor,
-    out: Tensor,
-    grad: Tensor | None = None,
-    grad_scale: Tensor | None = None,
-    total: Tensor | None = None,
-) -> None:
-    value = widen(x, affine)
-    if grad is not None and grad_scale is not None:
-        value += grad_scale[:, None] * widen(grad)
+    slope = d_nstd / (x.shape[1] * s)
+    through_stats = torch.stack([m, slope, (d_mean - slope * dots[2]) / x.shape[1]]).to(m.dtype)
+    value = widen(x, through_stats).add_(scale[:, None] * widen(grad))
+    out.copy_(value)
     if total is not None:
         total += value
-    out.copy_(value)

@@ -170,7 +170,7 @@ def _differentiate_iterate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     else:
         wanted = ctx.separate_h, ctx.for_weight
         d_z, d_h, d_weight = iterate_backward(grad, *wanted, *inputs, binding=ctx.binding)
-    return d_z, d_h if ctx.separate_h else None, None, None, d_weight if ctx.for_weight else None
+    return d_z, d_h if ctx.separate_h else None, d_weight if ctx.for_weight else None
 
 
 def _save_adjoint(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
@@ -179,15 +179,18 @@ def _save_adjoint(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
     ctx.save_for_backward(weight, edges, batch, seed)
 
 
-def _differentiate_adjoint(ctx: Any, z: Any, h: Any) -> Sequence[Tensor]:
+def _differentiate_adjoint(ctx: Any, z: Any, h: Any) -> Sequence[Tensor | None]:
     """The adjoint of a linear iteration's adjoint is the iteration itself."""
     if not ctx.is_linear:
         raise RuntimeError("graphfuse::iterate_backward is differentiable only where it is linear")
     if ctx.separate_h:
         z, h = (torch.zeros_like(h if z is None else z) if x is None else x for x in (z, h))
     problem = (*ctx.saved_tensors, *ctx.settings)
-    return iterate(z, h if ctx.separate_h else None, None, False, *problem, binding=ctx.binding)[:1]
+    out = iterate(z, h if ctx.separate_h else None, None, False, *problem, binding=ctx.binding)[0]
+    return out, None, None, None
 
 
-iterate.define_gradient(_save_iterate, _differentiate_iterate)
-iterate_backward.define_gradient(_save_adjoint, _differentiate_adjoint, differentiable=2)
+iterate.define_gradient(_save_iterate, _differentiate_iterate, inputs=(0, 1, 4))
+iterate_backward.define_gradient(
+    _save_adjoint, _differentiate_adjoint, inputs=(0, 3, 4, 8), outputs=2
+)

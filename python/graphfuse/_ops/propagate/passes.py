@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._memory import empty
 from ..._precision import compute_dtype
-from ..norm.kernels import Norm
+from ..norm.kernels import Grad, Known, Norm
 from .kernels import Operator, Step
 from .recurrence import Recurrence
 from .weight_gradient import WeightGradient
@@ -61,7 +61,7 @@ def stepwise(
         work = Step(z, out, affine, sums, h if gain else None, gain * tau, eps, power)
         z, (moments, centered_sums) = out, recurrence.kernels.step(operator, work)
         if options is not None and moments is not None:
-            norm = recurrence.norm_kernels.forward_affine(options, groups, moments)
+            norm = recurrence.norm_kernels.forward(z, None, Known(options, groups, moments))
             norms, affine = [*norms, norm] if keep else [norm], norm.affine
     if affine is not None:
         recurrence.norm_kernels.affine(z, affine, result)
@@ -110,12 +110,11 @@ def backward(
     states, norms = (history.states.unbind(), history.norms) if history else ((), [])
     d_h = empty(grad, dtype=compute_dtype(grad.dtype)).zero_()
     buffers = [empty(grad) for _ in range(min(steps + bool(norms), 2))]
-    dots = norm_kernels.row_dots(grad, states[-1], norms[-1].moments) if norms else None
+    dots = None
     for turn, step in enumerate(reversed(range(steps))):
-        if dots is not None:  # every gain is 1 under ResNorm
-            norm, own = norms[step], buffers[(turn + 1) % 2]
-            through_stats = norm_kernels.backward_affine(norm, dots, grad.shape[1])
-            norm_kernels.affine(states[step], through_stats, own, grad, norm.affine[1], d_h)
+        if norms:  # every gain is 1 under ResNorm
+            own = buffers[(turn + 1) % 2]
+            norm_kernels.backward(norms[step], Grad(grad, states[step], own, dots, total=d_h))
             grad = own
         elif gains[turn]:
             d_h.add_(grad, alpha=gains[turn])
