@@ -56,6 +56,9 @@ def table(cases, machine):
     notes = []
     for case, results in cases.items():
         ours = results.get(OURS) or next(iter(results.values()))
+        if "units" in ours:
+            notes.append(f"{case}: {ours['units']:.1f} times `x * 2`.")
+            continue
         cells = [case, _ms(ours), _rate(ours), _mb(ours), "", "", ""]
         if OURS in results and (peer := best_peer(results)):
             ratios = {name: facts["seconds"] / ours["seconds"] for name, facts in results.items()}

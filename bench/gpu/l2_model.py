@@ -11,7 +11,9 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 CACHE_BYTES = 25 << 20  # one of the two halves of an H100's L2
 RESIDENT = 132 * 8  # an H100's multiprocessors, with 8 programs each
@@ -91,3 +93,21 @@ class Gather:
             delays.append(free_at[0] - begin)
             heapq.heapreplace(free_at, free_at[0] + end - begin)
         return elapsed[:-1] + np.repeat(delays, np.diff(self.first_tiles))
+
+
+def small_graphs(count: int = 20_000, size: int = 30) -> Tensor:
+    """A mini-batch of molecule-sized graphs, with four neighbours to a node."""
+    generator = torch.Generator().manual_seed(0)
+    first = torch.randint(count * size, (2 * count * size,), generator=generator)
+    second = first // size * size + torch.randint(size, first.shape, generator=generator)
+    return torch.stack([torch.cat([first, second]), torch.cat([second, first])])
+
+
+def mesh(num_nodes: int = 500_000) -> Tensor:
+    """Triangles over random points in a square, which are numbered strip by strip."""
+    from scipy.spatial import Delaunay
+
+    points = np.random.default_rng(0).random((num_nodes, 2))
+    points = points[np.lexsort((points[:, 0], (points[:, 1] * num_nodes**0.5).astype(int)))]
+    bounds, neighbours = Delaunay(points).vertex_neighbor_vertices
+    return torch.from_numpy(np.stack([neighbours, np.arange(num_nodes).repeat(np.diff(bounds))]))

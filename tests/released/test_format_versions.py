@@ -44,3 +44,9 @@ def test_a_newer_format_is_refused(stored, key):
 def test_pickles_name_only_public_paths():
     stored = gf.Graph(torch.tensor([[0], [1]])), gf.FusedGCNPlus(2, norm=gf.FusedResNorm())
     assert b"graphfuse._" not in pickle.dumps(stored)
+
+
+@pytest.mark.parametrize("function", [gf.resnorm, gf.reference.propagate, gf.use_backend])
+def test_functions_are_pickled_by_their_public_names(function):
+    assert b"graphfuse._" not in pickle.dumps(function)
+    assert pickle.loads(pickle.dumps(function)) is function

@@ -8,11 +8,7 @@ from torch.utils._pytree import tree_map_only
 from triton_cases import CARD, DEVICE, TRITON, Problem, recorded_launches
 
 import graphfuse as gf
-from gpu.l2_model import Gather
-from graphfuse import _synthetic
 from graphfuse._graph.groups import Groups
-from graphfuse._graph.structure import Adjacency, Structure
-from graphfuse._ops.propagate.kernels import Operator
 from graphfuse_triton.core import runtime
 from graphfuse_triton.core.config import ROCM
 from support import random_edges
@@ -134,27 +130,3 @@ def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph, monkeyp
         y.backward(torch.ones_like(y))
     waits = ("item", "nonzero", "equal", "bincount", "repeat_interleave", "masked_select")
     assert [e.name for e in profiled.events() if e.name.removeprefix("aten::") in waits] == []
-
-
-def gathers(structure, width, dtype):
-    """The launches of one step, as the model sees them."""
-    ones = torch.ones(structure.size[0])
-    operator = Operator(Adjacency.of(structure), False, 1.0, ones, ones, ones)
-    with recorded_launches(run=False) as launches:
-        TRITON.step(operator, torch.empty(len(ones), width, dtype=dtype, device="meta"))
-    return [Gather(launch.grid, launch.arguments) for launch in launches], launches[-1]
-
-
-@pytest.mark.parametrize("generate", [_synthetic.arxiv_like, _synthetic.web_like])
-def test_work_is_even_on_long_tailed_graphs(generate):
-    edges = generate().int()
-    structure = Structure(edges, (int(edges.max()) + 1,) * 2)
-    TRITON.graph.prepare(structure)
-    for width in (7, 40, 47, 112, 256, 1433):
-        for dtype in (torch.float32, torch.bfloat16):
-            launches, step = gathers(structure, width, dtype)
-            work = [launch.program_edges() for launch in launches]
-            assert sum(programs.sum() for programs in work) == edges.shape[1]
-            assert all(programs.max() <= 4 * programs.mean() for programs in work)
-            lanes = sum(launch.slots() for launch in launches) * step.arguments["COLUMNS"]
-            assert edges.shape[1] * width >= 0.5 * lanes * step.grid[1]

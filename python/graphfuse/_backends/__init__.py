@@ -52,7 +52,12 @@ def use_backend(name: str) -> Iterator[None]:
 
 @public()
 def backend_for(x: Tensor) -> str:
-    """The name of the back end that a call on the tensor `x` uses. See `use_backend`."""
+    """The name of the back end that a call on the tensor `x` uses.
+
+    >>> with gf.use_backend("auto"):
+    ...     gf.backend_for(torch.ones(4, 2))
+    'cpp'
+    """
     return name_for(x.device)
 
 

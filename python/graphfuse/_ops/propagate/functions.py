@@ -29,7 +29,7 @@ def gcn_plus_step(
 
     >>> h = torch.tensor([[0.0], [4.0]])
     >>> gf.gcn_plus_step(h, h, torch.tensor([[0, 1], [1, 0]]), alpha=1).flatten()
-    tensor([1., 3.])
+    tensor([1.0000, 3.0000])
     """
     check_pair(z, h)
     schedule = Schedule.gcn_plus(1, alpha, beta, repulsion)
@@ -107,7 +107,7 @@ def propagate(x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0))
     `x` and the result are [..., N, D]. `graph` is a Graph, or anything that Graph accepts.
 
     >>> gf.propagate(torch.tensor([[0.0], [4.0]]), torch.tensor([[0, 1], [1, 0]])).flatten()
-    tensor([2., 2.])
+    tensor([2.0000, 2.0000])
     """
     _checks.features("x", x)
     schedule = Schedule.polynomial(coefficients)

@@ -1,0 +1,55 @@
+"""Derived data across a GPU's streams and CUDA graph captures, against stand-ins for them."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from graphfuse import _torch
+from graphfuse._graph.memo import memo_for
+
+ON_GPU = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = SimpleNamespace(current=1, capturing=False, streams=defaultdict(Mock), recorded=[])
+    monkeypatch.setattr(_torch, "_raw_stream", lambda index: gpu.current)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: gpu.streams[gpu.current])
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *pair: gpu.recorded.append(pair))
+    return gpu
+
+
+def build():
+    return torch.ones(1), [None, torch.ones(2)]
+
+
+def test_another_stream_waits_once_for_the_builder_and_holds_the_memory(gpu):
+    memo = memo_for(ON_GPU)
+    value = memo.remember("key", build)
+    assert memo.remember("key", build) is value
+    assert gpu.recorded == []
+    gpu.current = 2
+    assert all(memo.remember("key", build) is value for _ in range(2))
+    gpu.streams[2].wait_stream.assert_called_once_with(gpu.streams[1])
+    assert [(len(x), stream) for x, stream in gpu.recorded] == [(n, gpu.streams[2]) for n in (1, 2)]
+
+
+def test_a_capture_uses_what_is_there_and_leaves_nothing_behind(gpu):
+    memo = memo_for(ON_GPU)
+    earlier = memo.remember("earlier", build)
+    gpu.current, gpu.capturing = 2, True
+    assert memo.remember("earlier", build) is earlier
+    captured = memo.remember("key", build)
+    gpu.streams[2].wait_stream.assert_not_called()
+    gpu.capturing = False
+    assert memo.remember("key", build) is not captured
+
+
+def test_what_belongs_to_a_capture_is_built_once_in_it(gpu):
+    gpu.capturing = True
+    memo = memo_for(ON_GPU)
+    assert memo.remember("key", build) is memo.remember("key", build)

@@ -1,0 +1,67 @@
+"""What a small problem costs the host: launches, torch ops, sorts and waits for the device."""
+
+from functools import partial
+
+import pytest
+import torch
+import triton_cases  # noqa: F401 (skips or fails without Triton)
+
+import graphfuse as gf
+from gpu.tally import tally
+from graphfuse import _synthetic
+from graphfuse._cli.measure import forward_backward
+
+CORA = _synthetic.cora_like()
+N = int(CORA.max()) + 1
+X = torch.randn(N, 16)
+
+
+def train(call, x=X):
+    return tally(partial(forward_backward, call, x, x))
+
+
+@pytest.mark.parametrize(
+    ("call", "launches"),
+    [
+        (gf.resnorm, 6),
+        (lambda x: gf.gcn_plus(x, CORA.clone(), K=10), 20),
+        (lambda x: gf.gcn_plus_resnorm(x, CORA.clone(), K=10, every_step=True), 52),
+    ],
+    ids=["resnorm", "gcn_plus", "every_step"],
+)
+def test_launches_on_cora(call, launches):
+    assert len(train(call).launches) == launches
+
+
+@pytest.mark.parametrize("kind", ["plain", "self loops", "hubs"])
+def test_a_fresh_small_graph(kind):
+    edges = _synthetic.arxiv_like(0.118) if kind == "hubs" else CORA.clone()
+    if kind == "self loops":
+        edges[1, :50] = edges[0, :50]
+    x = torch.randn(int(edges.max()) + 1, 16)
+    counted = train(lambda x: gf.gcn_plus(x, edges, K=10), x)
+    assert len(counted.launches) == (40 if kind == "hubs" else 20)
+    assert len(counted.ops) <= 30, counted.ops
+    assert (counted.sorts, counted.waits) == (2, 2)
+
+
+def test_the_transpose_is_left_until_backward():
+    assert tally(lambda: gf.gcn_plus(X, gf.Graph(CORA), K=2)).sorts == 1
+
+
+def test_a_training_step_sorts_its_batch_once():
+    batch, graph = torch.arange(N) // 30, []
+    tally(lambda: graph.append(gf.Graph(CORA)))
+    train(lambda x: gf.propagate(x, graph[0]))  # lays out both directions
+    groups = {"batch": batch, "batch_size": N // 30 + 1}
+
+    def model(x):
+        x = gf.gcn_plus_resnorm(x, graph[0], K=10, repulsion=0.5, every_step=True, **groups)
+        return gf.resnorm(gf.resnorm(x, **groups), **groups)
+
+    assert [train(model).sorts for _ in range(2)] == [1, 1]
+
+
+def test_the_tally_sees_each_kind_of_cost():
+    counted = tally(lambda: (X.view(-1).sort().values.sum().item(), X[0].tolist(), X.nonzero()))
+    assert counted == ([], ["sort", "sum", "nonzero"], 1, 3)
