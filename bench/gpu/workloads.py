@@ -1,126 +1,110 @@
-"""What is timed: GCN+ and ResNorm, by graphfuse and by its peers."""
+"""What is timed: GCN+ and ResNorm, forward and backward, by graphfuse and by its peers."""
 
-import statistics
-import time
 from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from graphfuse import _synthetic
+import graphfuse as gf
+from graphfuse._cli import peers
+from graphfuse._cli.measure import forward_backward
+
+from .cases import FRESH, GRAPHS, Case, Size, load_edges
+from .timing import Answer, Run
 
 ALPHA = 9.0
-# Relative RMS error against float64.
-TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1.5e-2}
-GRAPHS = {"proteins-like": _synthetic.proteins_like, "arxiv-like": _synthetic.arxiv_like}
-
-Run = Callable[[], tuple[Tensor, ...]]
 
 
-class Size(NamedTuple):
-    device: str
-    scale: float  # of the graphs
-    rows: int  # for ResNorm
-    width: int
-    K: int
-    seconds: float  # to spend on one timing
+class Propagation:
+    def __init__(self, case: Case, edges: Tensor, num_nodes: int, size: Size) -> None:
+        self.case, self.num_nodes = case, num_nodes
+        # PyG takes only int64, so on its cases both sides start from that.
+        self.edges = edges.to(size.device, torch.int64 if case.is_small else torch.int32)
+        self.K = size.small_K if case.is_small else size.K
+        shape = num_nodes, size.small_width if case.is_small else size.width
+        self.x, self.grad = (torch.randn(shape, device=size.device).to(case.dtype) for _ in "xg")
 
-    def features(self, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.randn(rows, self.width, device=self.device).to(dtype)
+    @cached_property
+    def answer(self) -> Answer:
+        """GCN+ treats all columns alike, so two random mixtures of them test every one."""
+        width, dtype = self.x.shape[1], str(self.case.dtype).removeprefix("torch.")
+        mix = torch.randn(width, 2, dtype=torch.float64, device=self.x.device)
+        reference = partial(gf.reference.gcn_plus, graph=self.edges, K=self.K, alpha=ALPHA)
+        exact = forward_backward(reference, self.x.double() @ mix, self.grad.double() @ mix)
+        graph = "a fresh graph at each call" if self.case == FRESH else self.case.graph
+        sizes = f"N = {self.num_nodes:,}, E = {self.edges.shape[1]:,}, D = {width}, K = {self.K}"
+        return Answer(f"GCN+, {graph}, {dtype}, {sizes}", exact, mix)
 
+    @property
+    def gathered_bytes(self) -> int:
+        """One row for each edge, at each step of both directions."""
+        return 2 * self.K * self.edges.shape[1] * self.x[0].nbytes
 
-FULL = Size("cuda", 1.0, 132_534, 256, 16, 0.5)
-TOY = Size("cpu", 0.0003, 40, 8, 2, 0.0)
+    def ours(self) -> Run:
+        """The graph is laid out now, under the tuning in force, unless it has to be fresh."""
+        build = partial(gf.Graph, self.edges, num_nodes=self.num_nodes)
+        kept = None if self.case == FRESH else build()
+        return self._run(lambda h: gf.gcn_plus(h, kept or build(), K=self.K, alpha=ALPHA))
 
+    def sparse_loop(self, dtype: torch.dtype) -> Run:
+        matrix, transpose = peers.propagation_matrices(self.edges, None, self.num_nodes)
+        # On a CPU only the product that takes a reduction has bfloat16.
+        method = "sparse.mm-sum" if matrix.is_cpu and dtype == torch.bfloat16 else "sparse.mm"
+        loop = peers.gcn_plus_loop((matrix.to(dtype), transpose.to(dtype)), method, self.K, ALPHA)
+        return partial(forward_backward, loop, self.x.to(dtype), self.grad.to(dtype))
 
-def load_edges(name: str, size: Size, scratch: Path) -> Tensor:
-    """A generated graph, kept in `scratch` for the next process."""
-    path = scratch / f"{name}.pt"
-    if not path.exists():
-        torch.save(GRAPHS[name](size.scale).int(), path.with_suffix(".part"))
-        path.with_suffix(".part").replace(path)
-    return torch.load(path).to(size.device)
+    def pyg_on_edges(self) -> Run:
+        from torch_geometric.nn import APPNP
 
+        layer = APPNP(self.K, 1 / (1 + ALPHA), cached=self.case != FRESH)
+        return self._run(lambda h: layer(h, self.edges))
 
-def milliseconds(run: Callable[[], object], size: Size) -> float:
-    """The median over five bursts of calls, host time included."""
-    synchronize = torch.get_device_module(size.device).synchronize
+    def pyg_on_csr(self) -> Run:
+        from torch_geometric.nn import APPNP
 
-    def burst(calls: int) -> float:
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        synchronize()
-        return (time.perf_counter() - start) / calls
+        layer = APPNP(self.K, 1 / (1 + ALPHA), normalize=False)
+        matrix, _ = peers.propagation_matrices(self.edges, None, self.num_nodes)
+        return self._run(lambda h: layer(h, matrix))
 
-    once = burst(1)
-    if size.seconds == 0:
-        return 1000 * once
-    calls = max(1, round(size.seconds / 5 / once))
-    return 1000 * statistics.median(burst(calls) for _ in range(5))
-
-
-def relative_error(actual: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> float:
-    """The worst RMS error among the results, over the columns that `expected` has."""
-    pairs = zip(actual, expected, strict=True)
-    errors = [(a[:, : e.shape[1]].double() - e).norm() / e.norm() for a, e in pairs]
-    return float(torch.stack(errors).max())
-
-
-def forward_and_backward(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Run:
-    def run() -> tuple[Tensor, ...]:
-        leaf = x.detach().requires_grad_()
-        y = function(leaf)
-        return y.detach(), *torch.autograd.grad(y, leaf, grad)
-
-    return run
+    def _run(self, function: Callable[[Tensor], Tensor]) -> Run:
+        return partial(forward_backward, function, self.x, self.grad)
 
 
-def replayed(run: Run) -> Run:
-    """`run` as a CUDA graph, which takes the host's share out of its time."""
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = run()
+class Normalization:
+    def __init__(self, size: Size) -> None:
+        self.x, self.grad = (torch.randn(size.rows, size.width, device=size.device) for _ in "xg")
+        self.x[0] *= 2  # the gradient jumps where the largest NStd changes hands
 
-    def replay() -> tuple[Tensor, ...]:
-        graph.replay()
-        return results
+    @cached_property
+    def answer(self) -> Answer:
+        return self.answer_of(gf.reference.resnorm)
 
-    return replay
+    def answer_of(self, function: Callable[[Tensor], Tensor]) -> Answer:
+        exact = forward_backward(function, self.x.double(), self.grad.double())
+        return Answer("ResNorm, float32, {:,} x {}".format(*self.x.shape), exact)
 
+    def ours(self) -> Run:
+        return self.run_of(gf.resnorm)
 
-def normalized_csr(edges: Tensor, num_nodes: int, dtype: torch.dtype) -> Tensor:
-    """deg^-1/2 (A + I) deg^-1/2 with 32-bit indices, for symmetric edges without loops."""
-    loops = torch.arange(num_nodes, device=edges.device) * (num_nodes + 1)
-    keys = torch.cat([edges[1].long() * num_nodes + edges[0], loops]).sort().values
-    row, column = keys // num_nodes, keys % num_nodes
-    degree = row.bincount()
-    scale = degree.double().rsqrt()
-    bounds = torch.cat([degree.new_zeros(1), degree.cumsum(0)])
-    values = (scale[row] * scale[column]).to(dtype)
-    return torch.sparse_csr_tensor(
-        bounds.int(), column.int(), values, (num_nodes, num_nodes), check_invariants=False
-    )
+    def run_of(self, function: Callable[[Tensor], Tensor]) -> Run:
+        return partial(forward_backward, function, self.x, self.grad)
 
 
-def sparse_loop(matrix: Tensor, h: Tensor, grad: Tensor, K: int) -> Run:
-    """GCN+ and its gradient by cuSPARSE. The matrix is symmetric, so it is its cached transpose."""
-
-    def iterate(start: Tensor) -> Tensor:
-        z = start
-        for _ in range(K):
-            z = torch.addmm(start, matrix, z, beta=1 / (1 + ALPHA), alpha=ALPHA / (1 + ALPHA))
-        return z
-
-    return lambda: (iterate(h), iterate(grad))
+def plain_resnorm(x: Tensor) -> Tensor:
+    """What one would write for `torch.compile`: the defaults of `gf.resnorm`, without checks."""
+    variance, mean = torch.var_mean(x, 1, correction=0, keepdim=True)
+    nstd = (variance + 1e-5).sqrt()
+    return (x - (1 - nstd / nstd.amax()) * mean) * (nstd.mean() ** 0.5 / nstd**0.6)
 
 
-def pyg_appnp(matrix: Tensor, h: Tensor, grad: Tensor, K: int) -> Run:
-    from torch_geometric.nn import APPNP
+def propagation_of(case: Case, size: Size, scratch: Path) -> Propagation:
+    assert case.graph is not None
+    edges = load_edges(case.graph, size, scratch)
+    num_nodes = int(edges.max()) + 1 if size.toy else GRAPHS[case.graph].nodes
+    return Propagation(case, edges, num_nodes, size)
 
-    layer = APPNP(K, 1 / (1 + ALPHA), normalize=False)
-    return forward_and_backward(lambda x: layer(x, matrix), h, grad)
+
+def problem_of(case: Case, size: Size, scratch: Path) -> Propagation | Normalization:
+    return Normalization(size) if case.graph is None else propagation_of(case, size, scratch)
