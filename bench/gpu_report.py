@@ -1,16 +1,15 @@
-"""Test, time and tune the Triton back end on this machine's GPU, within eight minutes.
+"""Time, tune and test the Triton back end on this machine's GPU, within eight minutes.
 
     python bench/gpu_report.py --out gpu-report
 
-Needs torch, Triton, NumPy and pytest, but no network and no installed graphfuse. Writes
-report.json, report.md and a log for each section, and saves after every row. `--toy` rehearses the
-report on the CPU, through Triton's interpreter. Exits with 1 if graphfuse failed or gave a wrong
-result, or if a section ran out of time.
+Needs torch, Triton, NumPy and pytest, but no network and no installed graphfuse. PyG's rows need
+PyG. Writes report.json, report.md and a log for each section, and saves after every row. `--toy`
+rehearses the report on the CPU, through Triton's interpreter. Exits with 1 if graphfuse failed or
+gave a wrong result, or if a section ran out of time.
 """
 
 import argparse
 import contextlib
-import importlib.util
 import json
 import os
 import re
@@ -25,11 +24,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 ROOT = Path(__file__).resolve().parents[1]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 REHEARSAL = "Rehearsal in Triton's interpreter on a CPU: these figures say nothing about a GPU."
+LEGEND = (
+    "Times are medians for forward plus backward, host time included; only the section `kernels` "
+    "leaves it out. A speed-up is the median over paired, alternating runs. An error is relative "
+    "RMS against float64. A target is an aim, not a measurement."
+)
 
 
 class Section(NamedTuple):
@@ -42,13 +44,16 @@ def plan(scratch: str, toy: bool) -> list[Section]:
     def timed(name: str) -> list[str]:
         return [sys.executable, "-m", "gpu.sections", name, scratch, *(["--toy"] if toy else [])]
 
-    pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
+    def sharded(processes: int, *arguments: str) -> list[str]:
+        processes = 1 if toy else min(processes, len(os.sched_getaffinity(0)))
+        return [sys.executable, "-m", "gpu.shards", str(processes), *options, *arguments]
+
+    options = ["-v", "--tb=short", "-p", "no:cacheprovider"]
+    pytest = [sys.executable, "-m", "pytest", *options]
     on_gpu, primitives = (
         f"tests/triton_backend/test_{name}.py" for name in ("on_a_gpu", "triton_primitives")
     )
-    # Most of their time goes on compiling, which spreads over cores.
-    workers = ["-n", "auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
-    selection = ["-k", "unaligned"] if toy else workers
+    selection = ["-k", "constant_rows"] if toy else []
     sanitized = None
     toolkit = Path(os.getenv("CUDA_HOME", "/usr/local/cuda"), "bin")  # often not on PATH
     folders = os.pathsep.join([*os.get_exec_path(), str(toolkit)])
@@ -56,13 +61,16 @@ def plan(scratch: str, toy: bool) -> list[Section]:
         check = [sanitizer, "--tool=memcheck", "--error-exitcode=1"]
         sanitized = [*check, *pytest, primitives, "-k", "matches_plain and miniature and 47"]
     return [
-        Section("machine", timed("machine"), 0.05),
-        Section("tests", [*pytest, on_gpu], 0.25),
-        Section("propagation", timed("propagation"), 0.42),
-        Section("resnorm", timed("resnorm"), 0.52),
-        Section("primitives", [*pytest, primitives, *selection], 0.66),
-        Section("compute-sanitizer", sanitized, 0.76),
-        Section("sweep", timed("sweep"), 1.0),
+        Section("compile", timed("compile"), 0.16),
+        Section("machine", timed("machine"), 0.19),
+        Section("propagation", timed("propagation"), 0.33),
+        Section("small-graphs", timed("small-graphs"), 0.38),
+        Section("resnorm", timed("resnorm"), 0.48),
+        Section("kernels", timed("kernels"), 0.54),
+        Section("sweep", timed("sweep"), 0.72),
+        Section("tests", sharded(4, on_gpu), 0.84),  # more could fill the GPU's memory
+        Section("primitives", sharded(12, primitives, *selection), 0.94),
+        Section("compute-sanitizer", sanitized, 1.0),
     ]
 
 
@@ -115,19 +123,24 @@ def run(
 
 def table(rows: list[dict[str, Any]]) -> list[str]:
     def cell(value: Any) -> str:
-        text = f"{value:.3g}" if isinstance(value, float) else "" if value is None else str(value)
-        return " ".join(text.replace("|", "/").split())
+        if isinstance(value, float):
+            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return "" if value is None else " ".join(str(value).replace("|", "/").split())
 
-    columns = list(dict.fromkeys(key for row in rows for key in row))
+    columns = list(dict.fromkeys(key for row in rows for key in row if key != "case"))
+    columns.sort(key=lambda column: column in ("H100 target", "problem"))
     lines = [columns, ["---"] * len(columns), *([cell(r.get(c)) for c in columns] for r in rows)]
-    return [f"| {' | '.join(line)} |" for line in lines] if rows else []
+    return [f"| {' | '.join(line)} |" for line in lines]
 
 
 def save(report: dict[str, Any], folder: Path) -> None:
-    lines = ["# graphfuse on a GPU", "", "Times are for forward plus backward."]
+    lines = ["# graphfuse on a GPU", "", LEGEND]
     lines += ["", REHEARSAL] if report["rehearsal"] else []
     for name, result in report["sections"].items():
-        lines += ["", f"## {name}: {result['status']}", "", *table(result["rows"])]
+        lines += ["", f"## {name}: {result['status']}"]
+        for case in dict.fromkeys(row.get("case") for row in result["rows"]):
+            lines += ["", f"### {case}"] if case else []
+            lines += ["", *table([row for row in result["rows"] if row.get("case") == case])]
     for name, text in (
         ("report.json", json.dumps(report, indent=1)),
         ("report.md", "\n".join(lines)),
@@ -137,12 +150,19 @@ def save(report: dict[str, Any], folder: Path) -> None:
 
 
 def failed(results: dict[str, dict[str, Any]]) -> bool:
-    """A peer may be absent or out of memory. In the sweep every candidate is graphfuse."""
+    """A peer may be absent or out of memory. The ceilings and the sweep have no peers."""
     return any(r["status"] not in ("done", "not available") for r in results.values()) or any(
-        "problem" in row and (name == "sweep" or row["candidate"].startswith("graphfuse"))
+        "problem" in row
+        and (name in ("machine", "sweep") or row["candidate"].startswith("graphfuse"))
         for name, result in results.items()
         for row in result["rows"]
     )
+
+
+def sees_a_gpu() -> bool:
+    import torch  # slow to import, and a rehearsal need not ask
+
+    return torch.cuda.is_available()
 
 
 def main() -> int:
@@ -152,8 +172,10 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), help="a folder")
     parser.add_argument("--seconds", type=float, default=460, help="for all sections together")
     parser.add_argument("--toy", action="store_true", help="rehearse without a GPU")
+    names = [section.name for section in plan("", toy=True)]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="these sections")
     arguments = parser.parse_args()
-    if not (arguments.toy or torch.cuda.is_available()):
+    if not (arguments.toy or sees_a_gpu()):
         parser.error("torch sees no GPU; --toy rehearses the report on the CPU")
 
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -162,6 +184,8 @@ def main() -> int:
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         for section in plan(scratch, arguments.toy):
+            if section.name not in arguments.only:
+                continue
             print(f"{time.monotonic() - start:4.0f} s  {section.name}", file=sys.stderr)
             result = results[section.name] = {"status": "not available", "rows": []}
             if section.command is not None:
