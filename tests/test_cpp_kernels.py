@@ -111,12 +111,12 @@ def test_only_dense_graphs_are_blocked(num_nodes, num_edges, blocked):
 @pytest.mark.parametrize("bad_id", [-1, 4, 2**31 - 1])
 @pytest.mark.parametrize("block_rows", [0, 2])
 def test_the_builder_checks_ids_itself(bad_id, block_rows):
-    from graphfuse._graph.cpp import NativeLayout
+    from graphfuse._graph.cpp import build_layout
     from graphfuse._graph.structure import Structure
 
     edges = torch.tensor([[0, 1], [2, bad_id]], dtype=torch.int32)
     with pytest.raises(ValueError, match="out of range"):
-        NativeLayout(Structure(edges, (4, 4)), False, block_rows, 0, 0, 0)
+        build_layout(Structure(edges, (4, 4)), False, block_rows, 0, 0, 0)
 
 
 def test_panels_shared_between_threads_or_not(set_threads):

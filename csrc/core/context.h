@@ -8,7 +8,7 @@
 #include <exception>
 
 // The interface knows neither Python nor torch, so one build serves every version. Its arguments
-// are int64_t, double or pointers, which ctypes passes fastest.
+// are int64_t, double or pointers, so that core/packed.h can pass them.
 #define GRAPHFUSE_API extern "C" __attribute__((visibility("default")))
 
 namespace graphfuse {

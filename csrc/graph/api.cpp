@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "core/packed.h"
 #include "core/parallel.h"
 #include "graph/layout.h"
 
@@ -62,5 +63,8 @@ Status gf_degrees(int64_t rows, int64_t width, int64_t mode, const int32_t* targ
     degrees(context.rows, targets, size, as(weights), out);
   });
 }
+
+GRAPHFUSE_PACKED(gf_arrange_weights)
+GRAPHFUSE_PACKED(gf_degrees)
 
 }  // namespace graphfuse

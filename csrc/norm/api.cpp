@@ -1,5 +1,6 @@
 #include "norm/api.h"
 
+#include "core/packed.h"
 #include "norm/kernels.h"
 #include "norm/terms.h"
 
@@ -70,5 +71,13 @@ Status gf_summarize_grad(int64_t rows, int64_t width, int64_t mode, void* moment
     summarize_grad(context, norm, as(affine), as(dots), out);
   });
 }
+
+GRAPHFUSE_PACKED(gf_norm_forward)
+GRAPHFUSE_PACKED(gf_norm_backward)
+GRAPHFUSE_PACKED(gf_moments)
+GRAPHFUSE_PACKED(gf_summarize)
+GRAPHFUSE_PACKED(gf_affine)
+GRAPHFUSE_PACKED(gf_row_dots)
+GRAPHFUSE_PACKED(gf_summarize_grad)
 
 }  // namespace graphfuse

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/hash.h"
+#include "core/packed.h"
 #include "core/parallel.h"
 #include "graph/layout.h"
 #include "propagate/kernels.h"
@@ -77,5 +78,11 @@ Status gf_dropout_scales(int64_t rows, int64_t width, int64_t mode, int64_t seed
     dropout_scales(seed, stream, context.rows, p, as(out), context.threads);
   });
 }
+
+GRAPHFUSE_PACKED(gf_step)
+GRAPHFUSE_PACKED(gf_iterate)
+GRAPHFUSE_PACKED(gf_column_sums)
+GRAPHFUSE_PACKED(gf_edge_dots)
+GRAPHFUSE_PACKED(gf_dropout_scales)
 
 }  // namespace graphfuse

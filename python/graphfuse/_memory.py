@@ -15,7 +15,7 @@ if _MADV_HUGEPAGE is not None:
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`, by default of its shape, on huge pages: small ones fault in slowly."""
-    out = like.new_empty(*shape or like.shape, dtype=dtype)
+    out = like.new_empty(shape or like.shape, dtype=dtype)
     if out.nbytes >= 2 * _HUGE_PAGE and _MADV_HUGEPAGE is not None and out.is_cpu:
         skip = -out.data_ptr() % mmap.PAGESIZE
         _madvise(out.data_ptr() + skip, out.nbytes - skip - mmap.PAGESIZE, _MADV_HUGEPAGE)

@@ -72,10 +72,15 @@ def version_of(x: Tensor) -> int | None:
 
 
 def stream_of(device: torch.device) -> Hashable:
-    """Equal for work that a GPU does in order. A CUDA graph capture counts as a stream apart."""
+    """Equal only for work that is done in order, which that of a CUDA graph capture is not."""
     if device.type != "cuda":
         return None
-    return _raw_stream(device.index), torch.cuda.is_current_stream_capturing()
+    return object() if torch.cuda.is_current_stream_capturing() else _raw_stream(device.index)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less a wrapper that matters only where `needs_dispatcher` holds."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
 def true_positions(mask: Tensor, count: int) -> Tensor:

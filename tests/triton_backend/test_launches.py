@@ -91,7 +91,7 @@ def test_grids_hold_very_wide_rows(width, dtype):
     operator = Problem(20, 1, dtype).operator(rank_one=True)
     x = torch.empty(20, width, dtype=dtype, device="meta")
     with recorded_launches(run=False) as launches:
-        TRITON.propagate.iterate(operator, x, [0.1, 0.1, 0.8], 1e-5)
+        TRITON.iterate(operator, x, [0.1, 0.1, 0.8], 1e-5)
         TRITON.affine(x, TRITON.norm.moments(x, 1e-5))
     assert_within_grid_limits(launches)
 

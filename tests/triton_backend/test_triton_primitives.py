@@ -113,7 +113,7 @@ def test_float16_survives_division_by_a_hubs_degree():
     scale = torch.tensor([1e-5, 1.0], device=DEVICE)
     operator = Operator(Adjacency.of(structure), False, 1.0, 1 / scale.flip(0), scale, 0 * scale)
     x = torch.tensor([[1e-3, 2e-3], [3e-3, 4e-3]], dtype=torch.float16, device=DEVICE)
-    assert_close(TRITON.propagate.iterate(operator, x, [0.0, 0.0, 1.0], None)[0], x)
+    assert_close(TRITON.iterate(operator, x, [0.0, 0.0, 1.0], None)[0], x)
 
 
 @pytest.mark.parametrize("p", [0.0, 0.25, 1.0])

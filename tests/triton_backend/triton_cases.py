@@ -41,6 +41,9 @@ class Backend:
         out = z.new_empty(len(operator.row_scale), z.shape[1])
         return out, *self.propagate.step(operator, Step(z, out, **fields))
 
+    def iterate(self, operator, x, coefficients, eps):
+        return self.propagate.plan(operator, coefficients, eps, x)(x)
+
     def affine(self, x, affine):
         self.norm.affine(x, affine, out := torch.empty_like(x))
         return out
@@ -107,12 +110,12 @@ class Problem:
 
 
 def linear(backend, p):
-    return backend.propagate.iterate(p.operator(), p.x, [0.1, 0.1, 0.1, 0.7], None)[:1]
+    return backend.iterate(p.operator(), p.x, [0.1, 0.1, 0.1, 0.7], None)[:1]
 
 
 def linear_with_everything(backend, p):
     operator = p.operator(weighted=True, rank_one=True).transpose()
-    return backend.propagate.iterate(operator, p.x, [0.2, 0.0, -0.4, 0.7], 1e-5)
+    return backend.iterate(operator, p.x, [0.2, 0.0, -0.4, 0.7], 1e-5)
 
 
 def every_step_forward(backend, p):

@@ -1,13 +1,14 @@
 """One step, K steps by Horner's rule, and the column sums that a rank-one term needs."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from graphfuse._graph.groups import ONE_GROUP, Groups
-from graphfuse._ops.propagate.kernels import Operator, Step
+from graphfuse._ops.propagate.kernels import Operator, Result, Step
 
 from ..core import runtime
 from ..core.gather import sum_levels, sum_runs
@@ -22,9 +23,15 @@ def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
     return fused_step(operator, *layout, work, step.z.shape[1])
 
 
-def iterate(
-    operator: Operator, x: Tensor, coefficients: Sequence[float], eps: float | None
-) -> tuple[Tensor, Tensor | None]:
+def plan(
+    operator: Operator, coefficients: Sequence[float], eps: float | None, like: Tensor
+) -> Callable[[Tensor], Result]:
+    return functools.partial(_iterate, operator, coefficients, eps)
+
+
+def _iterate(
+    operator: Operator, coefficients: Sequence[float], eps: float | None, x: Tensor
+) -> Result:
     """Between steps the rows are padded for 128-bit loads and already multiplied by `col_scale`, so
     an unweighted graph reads nothing for an edge but its source. Not so in float16, where
     dividing a hub's row by its degree would leave the range: there `col_scale` is gathered.

@@ -37,6 +37,7 @@ class _Entry:
     owner: weakref.ref[Any]  # its callback drops the entry
     structure: Structure
     index_stamp: Stamp | None = None
+    unweighted: Adjacency | None = None
     weighted: Adjacency | None = None
     weight_stamp: Stamp | None = None
     # For a matrix in compressed rows: its Adjacency, a copy of its offsets, and its parts' stamps.
@@ -73,9 +74,11 @@ def lookup(
             entry = _Entry(watch, snapshots.take_structure(edges, size))
         entry = _entries[key] = replace(entry, index_stamp=stamp(index))
 
-    if weight is None or weight.requires_grad:
-        if weight is not None:  # fused optimisers skip the version counter, so it cannot vouch
-            _entries[key] = replace(entry, weight_stamp=None)
+    if weight is None:
+        entry.unweighted = entry.unweighted or snapshots.take_weight(entry.structure, None)[0]
+        return entry.unweighted, None
+    if weight.requires_grad:  # fused optimisers skip the version counter, so it cannot vouch
+        _entries[key] = replace(entry, weight_stamp=None)
         return snapshots.take_weight(entry.structure, weight)
     weighted = entry.weighted
     if weighted is None or not vouches(entry.weight_stamp, stamp(weight)):

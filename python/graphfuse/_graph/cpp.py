@@ -1,7 +1,7 @@
 """Layouts for the C++ kernels, built on first use and kept with their graph."""
 
-import ctypes
 import weakref
+from ctypes import byref, c_char, c_int64, c_void_p
 
 import torch
 from torch import Tensor
@@ -10,37 +10,35 @@ from .. import _memory
 from .._backends import cpp
 from .structure import Adjacency, Structure
 
-_build = cpp.function("build_layout", "ppiiiiiiiip")
-_free, _count_slots = cpp.function("free_layout", "p"), cpp.function("layout_slots", "p")
-_degrees, _arrange = cpp.kernel("degrees", "titt"), cpp.kernel("arrange_weights", "ptt")
+_build = cpp.function("build_layout", c_void_p, c_void_p, *[c_int64] * 8, c_void_p)
+_free, _count_slots = cpp.function("free_layout", c_void_p), cpp.function("layout_slots", c_void_p)
+_degrees, _arrange = cpp.kernel("degrees"), cpp.kernel("arrange_weights")
 
 
-class NativeLayout:
-    """Owns a `Layout` of csrc/graph/layout.h, which explains the `options`."""
-
-    def __init__(self, structure: Structure, transposed: bool, *options: int) -> None:
-        columns, rows, num_columns, num_rows = structure.ends(transposed)
-        entries = cpp.address(rows), cpp.address(columns), len(rows), num_rows, num_columns
-        self.handle = ctypes.c_void_p()
-        cpp.check(_build(*entries, *options, torch.get_num_threads(), ctypes.byref(self.handle)))
-        # Not at exit, when a daemon thread may still be inside a kernel.
-        weakref.finalize(self, _free, self.handle).atexit = False
+def build_layout(structure: Structure, transposed: bool, *options: int) -> c_char:
+    """The first byte of a `Layout` of csrc/graph/layout.h, which explains the `options`."""
+    (columns, rows, num_columns, num_rows), handle = structure.ends(transposed), c_void_p()
+    entries = cpp.address(rows), cpp.address(columns), len(rows), num_rows, num_columns
+    cpp.check(_build(*entries, *options, torch.get_num_threads(), byref(handle)))
+    layout = c_char.from_address(handle.value or 0)
+    weakref.finalize(layout, _free, handle).atexit = False  # a daemon thread may be in a kernel
+    return layout
 
 
 def laid_out(
     adjacency: Adjacency, transposed: bool, options: tuple[int, ...], dtype: torch.dtype
-) -> tuple[NativeLayout, Tensor | None]:
+) -> tuple[c_char, Tensor | None]:
     """The layout, and the weights in the order of its slots."""
     structure, weight = adjacency.structure, adjacency.weight
     options += (weight is not None,)  # whether to keep the edge of each slot
     key = ("cpp", transposed, options)
-    layout = structure.memo.remember(key, lambda: NativeLayout(structure, transposed, *options))
+    layout = structure.memo.remember(key, lambda: build_layout(structure, transposed, *options))
     if weight is None:
         return layout, None
 
     def arrange() -> Tensor:
-        out = _memory.empty(weight, _count_slots(layout.handle), dtype=dtype)
-        _arrange((0, 0), dtype, layout.handle, weight.to(dtype), out)
+        out = _memory.empty(weight, _count_slots(byref(layout)), dtype=dtype)
+        _arrange((0, 0), dtype, layout, weight.to(dtype), out)
         return out
 
     return layout, adjacency.memo.remember((key, dtype), arrange)

@@ -35,25 +35,25 @@ def take_weight(
     structure: Structure, weight: Tensor | None, *, wait: bool = False
 ) -> tuple[Adjacency, Tensor | None]:
     """The weighted matrix, and the copy of `weight` in it, still attached to autograd."""
-    if weight is None:
-        return Adjacency.of(structure), None
-    _checks.finite_weights(weight, wait=wait)
-    tracked = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(tracked):
-        copy = weight.to(compute_dtype(weight.dtype), copy=True).contiguous()
-        adjacency = Adjacency.of(structure, copy.detach())
-    _adjacencies[_identity(copy), id(structure)] = adjacency
+    copy = None
+    if weight is not None:
+        _checks.finite_weights(weight, wait=wait)
+        tracked = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(tracked):
+            copy = weight.to(compute_dtype(weight.dtype), copy=True).contiguous()
+            weight = copy.detach()
+    adjacency = Adjacency.of(structure, weight)
+    _adjacencies[_identity(structure.edges), _identity(weight), structure.size] = adjacency
     return adjacency, copy
 
 
 def find(edges: Tensor, weight: Tensor | None, size: Size) -> Adjacency | None:
     """The matrix, if `edges` is a snapshot. `weight` is copied if it is none itself."""
+    if found := _adjacencies.get((_identity(edges), _identity(weight), size)):
+        return found
     structure = _structures.get((_identity(edges), size))
-    if structure is None:
-        return None
-    found = None if weight is None else _adjacencies.get((_identity(weight), id(structure)))
-    return found or take_weight(structure, weight)[0]
+    return None if structure is None else take_weight(structure, weight)[0]
 
 
-def _identity(x: Tensor) -> Hashable:
-    return x.data_ptr(), x.shape, x.device
+def _identity(x: Tensor | None) -> Hashable:
+    return None if x is None else (x.data_ptr(), x.shape, x.device)

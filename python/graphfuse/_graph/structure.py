@@ -1,6 +1,7 @@
 """A validated graph of S sources and T targets, as the kernels see it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -31,6 +32,7 @@ class Adjacency:
     structure: Structure
     weight: Tensor | None  # [E] in the order of the edges, float32 or float64; None for ones
     memo: Memo  # for whatever depends on the weights
+    last_call: Any = None  # an op's own; it must not refer to this object, or that would be a cycle
 
     @staticmethod
     def of(structure: Structure, weight: Tensor | None = None) -> "Adjacency":

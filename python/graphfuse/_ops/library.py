@@ -103,7 +103,7 @@ class Op:
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"Graphfuse_{self._name}", (torch.autograd.Function,), methods)
-        self._apply, self._differentiable = function.apply, inputs
+        self._apply, self._differentiable = _torch.bare_apply(function), inputs
         _library.impl(self._name, dispatched, "Autograd")
 
     def __call__(self, *inputs: Any, binding: Binding | None = None) -> Sequence[Any]:

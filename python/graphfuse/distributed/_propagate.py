@@ -33,7 +33,7 @@ class ShardKernels:
         self.norm = NormAcrossRanks(norm_kernels(backend), shard.ranks, shard.num_rows == 0)
         self.edge_dots, self.dropout_scales = self._local.edge_dots, self._local.dropout_scales
 
-    def iterate(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def plan(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise AssertionError("rows are exchanged between steps, so no one call can take them all")
 
     def column_sums(

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from torch import Tensor
 
 ISAS = ("baseline", "avx2", "avx512")
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
-_TYPES = {"i": ctypes.c_int64, "d": ctypes.c_double, "p": ctypes.c_void_p}
 _REBUILD = "reinstall graphfuse with `pip install --no-cache-dir -v`"
 
 try:
@@ -27,13 +27,11 @@ def why_not(device: torch.device) -> str | None:
     return None if device.type == "cpu" else "it runs only on the CPU"
 
 
-def function(name: str, signature: str = "") -> Callable[..., int]:
-    """`gf_<name>`. The signature has a letter for each argument: int64, double or pointer."""
+def function(name: str, *arguments: Any, returns: Any = ctypes.c_int64) -> Callable[..., Any]:
+    """`gf_<name>`, which takes these ctypes."""
     if not hasattr(_library, f"gf_{name}"):
         raise ImportError(f"its C++ kernels were built from another version; {_REBUILD}")
-    found = getattr(_library, f"gf_{name}")
-    found.restype, found.argtypes = ctypes.c_int64, [_TYPES[letter] for letter in signature]
-    return found
+    return ctypes.CFUNCTYPE(returns, *arguments)((f"gf_{name}", _library))
 
 
 def check_size(mirror: type[ctypes.Structure], name: str) -> None:
@@ -48,23 +46,27 @@ def check(status: int) -> None:
         raise ValueError("graphfuse's C++ graph builder was given an id or a size out of range")
 
 
-def address(tensor: Tensor | None) -> int | None:
-    """The caller keeps the tensor alive for as long as the address is in use."""
-    if tensor is not None and not tensor.is_contiguous():
+def address(x: Any) -> int:
+    """Of a tensor or a ctypes object, which the caller keeps alive while the address is in use."""
+    if not isinstance(x, Tensor):
+        return 0 if x is None else ctypes.addressof(x)
+    if not x.is_contiguous():
         raise RuntimeError("a C++ kernel was given a tensor that is not contiguous")
-    return None if tensor is None else tensor.data_ptr()
+    return x.data_ptr()
 
 
-def kernel(name: str, signature: str) -> Callable[..., None]:
-    """`function` for a kernel, called as (shape, dtype, *arguments). "t" is a tensor or None."""
-    run = function(name, "iii" + signature.replace("t", "p"))
-    tensors = [position for position, letter in enumerate(signature) if letter == "t"]
+def kernel(name: str) -> Callable[..., None]:
+    """`gf_<name>` through csrc/core/packed.h, to be called as (shape, dtype, *other arguments)."""
+    slots = function(f"{name}_format", returns=ctypes.c_char_p)().decode()
+    run, pack = function(f"{name}_packed", ctypes.c_char_p), struct.Struct(slots).pack
+    pointers = [position for position, slot in enumerate(slots) if slot == "P"]
 
     def call(shape: tuple[int, ...], dtype: torch.dtype, *arguments: Any) -> None:
-        values = list(arguments)
-        for position in tensors:
-            values[position] = address(values[position])
-        check(run(*shape, _DTYPES[dtype] | isa << 4 | torch.get_num_threads() << 8, *values))
+        values = [*shape, _DTYPES[dtype] | isa << 4 | torch.get_num_threads() << 8, *arguments]
+        for position in pointers:
+            values[position] = 0 if (x := values[position]) is None else address(x)
+        if status := run(pack(*values)):
+            check(status)
 
     return call
 
@@ -73,4 +75,4 @@ SUPPORTED_ISAS = ISAS[: function("best_isa")() + 1]
 if (_wanted := os.getenv("GRAPHFUSE_CPU_ISA") or SUPPORTED_ISAS[-1]) not in SUPPORTED_ISAS:
     raise ValueError(f"GRAPHFUSE_CPU_ISA must be one of {SUPPORTED_ISAS} here, got {_wanted!r}")
 isa = ISAS.index(_wanted)
-function("operator_bytes")  # refuses a library left over from version 0.1.0
+kernel("degrees")  # refuses a library left over from another version

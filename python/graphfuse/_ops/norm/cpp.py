@@ -9,14 +9,9 @@ from ..._memory import empty
 from ..._precision import compute_dtype
 from .kernels import Grad, Known, Norm
 
-_NORM = "ttittddi"  # the signature of `_fields`
-_forward, _backward = (
-    kernel("norm_forward", _NORM + "diitt"),
-    kernel("norm_backward", _NORM + "tttttt"),
-)
-_summarize, _summarize_grad = kernel("summarize", "ttit"), kernel("summarize_grad", _NORM + "tt")
-_moments, _row_dots = kernel("moments", "tdt"), kernel("row_dots", "tttt")
-_affine = kernel("affine", "ttt")
+_forward, _backward, _affine = map(kernel, ["norm_forward", "norm_backward", "affine"])
+_moments, _row_dots = map(kernel, ["moments", "row_dots"])
+_summarize, _summarize_grad = map(kernel, ["summarize", "summarize_grad"])
 
 
 def _fields(norm: Norm) -> tuple[object, ...]:

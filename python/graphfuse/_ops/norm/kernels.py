@@ -2,7 +2,8 @@
 
 N nodes, D features, G groups. Matrices are contiguous [N, D] with N, D >= 1, in any storage dtype.
 Tables are contiguous, in its `compute_dtype`. An affine map is a [3, N] table (center, scale,
-offset): x_i -> (x_i - center) * scale + offset. Kernels give the same bits on every run.
+offset): x_i -> (x_i - center) * scale + offset. An `out` has the elements of x in any shape.
+Kernels give the same bits on every run.
 """
 
 import functools

@@ -51,9 +51,7 @@ def _moments_backward(
     rows, out, (mean, nstd), (d_mean, d_nstd) = as_matrix(x), empty(x), moments, grad / x.shape[-1]
     slope = (d_nstd / nstd).masked_fill_(d_nstd == 0, 0)  # nstd may be 0 with eps = 0
     leftover = bound.kernels.row_dots(rows, rows, moments)[2] / x.shape[-1]
-    bound.kernels.affine(
-        rows, torch.stack([mean, slope, d_mean - slope * leftover]), as_matrix(out)
-    )
+    bound.kernels.affine(rows, torch.stack([mean, slope, d_mean - slope * leftover]), out)
     return (out,)
 
 
@@ -97,7 +95,7 @@ def _resnorm(bound: NormBinding, x: Tensor, known: Any, fixed: Any, *rest: Any) 
         summary = x.new_ones(bound.groups.size, 4, dtype=total_dtype(x.device))
         summary[:, :2] = fixed
     start = Known(NormOptions(*rest[2:6]), bound.groups, known, summary)
-    norm = bound.kernels.forward(as_matrix(x), as_matrix(out), start)
+    norm = bound.kernels.forward(as_matrix(x), out, start)
     return out, norm.moments if known is None else None, norm.summary, norm.affine
 
 
@@ -112,7 +110,7 @@ def _resnorm_backward(bound: NormBinding, x: Tensor, grad: Tensor, *rest: Any) -
     (moments, summary, affine, is_fixed), out = rest[:4], empty(x)
     norm = Norm(NormOptions(*rest[6:10]), bound.groups, moments, summary, affine)
     shared = summary.new_zeros(bound.groups.size, 2) if is_fixed else None
-    bound.kernels.backward(norm, Grad(as_matrix(grad), as_matrix(x), as_matrix(out), None, shared))
+    bound.kernels.backward(norm, Grad(as_matrix(grad), as_matrix(x), out, None, shared))
     return (out,)
 
 

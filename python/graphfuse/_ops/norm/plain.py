@@ -64,7 +64,7 @@ def forward(x: Tensor, out: Tensor | None, known: Known) -> Norm:
 
 
 def affine(x: Tensor, affine: Tensor, out: Tensor) -> None:
-    out.copy_(widen(x, affine))
+    out.view_as(x).copy_(widen(x, affine))
 
 
 def row_dots(grad: Tensor, x: Tensor, moments: Tensor) -> Tensor:
@@ -101,6 +101,6 @@ def backward(norm: Norm, work: Grad) -> None:
     slope = d_nstd / (x.shape[1] * s)
     through_stats = torch.stack([m, slope, (d_mean - slope * dots[2]) / x.shape[1]]).to(m.dtype)
     value = widen(x, through_stats).add_(scale[:, None] * widen(grad))
-    out.copy_(value)
+    out.view_as(x).copy_(value)
     if total is not None:
         total += value

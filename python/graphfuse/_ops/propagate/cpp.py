@@ -1,8 +1,7 @@
 """`PropagateKernels` on the CPU: choose a layout, allocate the result, and call csrc/propagate/."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,11 +13,11 @@ from ..._memory import empty
 from ..._precision import compute_dtype
 from ..norm.cpp import moments
 from . import cpp_plan
-from .kernels import Operator, Step
+from .kernels import Operator, Result, Step
 
-_step, _iterate = cpp.kernel("step", "pttttttdtttdtd"), cpp.kernel("iterate", "ptpit")
-_column_sums, _edge_dots = cpp.kernel("column_sums", "tttitt"), cpp.kernel("edge_dots", "ttittt")
-_dropout_scales, _cache = cpp.kernel("dropout_scales", "iidt"), cpp.function("cache_bytes", "i")
+_step, _iterate, _column_sums = map(cpp.kernel, ["step", "iterate", "column_sums"])
+_edge_dots, _dropout_scales = map(cpp.kernel, ["edge_dots", "dropout_scales"])
+_cache = cpp.function("cache_bytes", ctypes.c_int64)
 CACHES = cpp_plan.Caches(max(_cache(1), 32 << 10), max(_cache(2), 256 << 10))
 
 
@@ -36,15 +35,14 @@ class NativeOperator(ctypes.Structure):
 cpp.check_size(NativeOperator, "operator_bytes")
 
 
-def _native(operator: Operator, x: Tensor, steps: int) -> Any:
-    """A pointer to `operator`, laid out for `steps` steps on matrices like x."""
+def _native(operator: Operator, x: Tensor, steps: int) -> NativeOperator:
+    """Laid out for `steps` steps on matrices like x, and valid for as long as `operator` lives."""
     adjacency, transposed, gain, *vectors, _ = operator
     (num_sources, width), num_edges = x.shape, adjacency.structure.edges.shape[1]
     size = (num_sources, operator.row_scale.shape[0])
     plan = cpp_plan.choose(size, num_edges, width * x.element_size(), steps, CACHES)
     layout, weights = laid_out(adjacency, transposed, plan[:3], operator.row_scale.dtype)
-    pointers = map(cpp.address, (weights, *vectors))
-    return ctypes.byref(NativeOperator(layout.handle, *pointers, gain, *plan[3:]))
+    return NativeOperator(*map(cpp.address, (layout, weights, *vectors)), gain, *plan[3:])
 
 
 def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
@@ -60,18 +58,29 @@ def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
     return stats, centered_sums
 
 
-def iterate(
-    operator: Operator, x: Tensor, coefficients: Sequence[float], eps: float | None
-) -> tuple[Tensor, Tensor | None]:
-    steps, out = len(coefficients) - 1, empty(x)
+def plan(
+    operator: Operator, coefficients: Sequence[float], eps: float | None, like: Tensor
+) -> Callable[[Tensor], Result]:
+    steps, right = len(coefficients) - 1, operator.right
     if steps == 1:  # packing would cost more than one step gains
-        (constant, linear), right = coefficients, operator.right
-        sums = None if right is None else column_sums(x, right, ONE_GROUP) * linear
-        only = Step(x, out, sums=sums, h=x if constant else None, h_gain=constant, eps=eps)
-        return out, step(operator._replace(gain=operator.gain * linear), only)[0]
-    values = (ctypes.c_double * (steps + 1))(*coefficients)
-    _iterate(x.shape, x.dtype, _native(operator, x, steps), x, values, steps, out)
-    return out, None if eps is None else moments(out, eps)
+        (constant, linear), operator = (
+            coefficients,
+            operator._replace(gain=operator.gain * coefficients[1]),
+        )
+
+        def one_step(x: Tensor) -> Result:
+            sums = None if right is None else column_sums(x, right, ONE_GROUP) * linear
+            work = Step(x, empty(x), None, sums, x if constant else None, constant, eps)
+            return work.out, step(operator, work)[0]
+
+        return one_step
+    native, values = _native(operator, like, steps), (ctypes.c_double * (steps + 1))(*coefficients)
+
+    def all_steps(x: Tensor) -> Result:
+        _iterate(x.shape, x.dtype, native, x, values, steps, out := empty(x))
+        return out, None if eps is None else moments(out, eps)
+
+    return all_steps
 
 
 def column_sums(x: Tensor, weights: Tensor, groups: Groups, affine: Tensor | None = None) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ..._graph.groups import ONE_GROUP, Groups
 from ..._graph.structure import Adjacency
+
+Result = tuple[Tensor, Tensor | None]  # a matrix, and its moments if `eps` was given
 
 
 class Operator(NamedTuple):
@@ -54,10 +56,10 @@ class PropagateKernels(Protocol):
     def step(self, operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
         """The moments or dots, and the [1, D] centered sums unless rows are too wide for that."""
 
-    def iterate(
-        self, operator: Operator, x: Tensor, coefficients: Sequence[float], eps: float | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """sum_k coefficients[k] M^k x for K >= 1 and one group, and with `eps` its moments.
+    def plan(
+        self, operator: Operator, coefficients: Sequence[float], eps: float | None, like: Tensor
+    ) -> Callable[[Tensor], Result]:
+        """x -> sum_k coefficients[k] M^k x, for K >= 1, one group, and x shaped and typed `like`.
 
         A zero coefficient adds nothing, not even a NaN.
         """

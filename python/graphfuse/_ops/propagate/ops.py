@@ -1,6 +1,7 @@
 """graphfuse::iterate, which carries every propagation on [N, D] matrices, and its gradient."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -52,12 +53,18 @@ class Problem(NamedTuple):
 
 
 def _bind(z: Tensor, *inputs: Any) -> Recurrence:
-    weight, edges, batch, seed, batch_size, rule, schedule, options, backend = Problem.of(inputs)
-    num_nodes = z.shape[0]
+    """A call without `batch` or a seed gets the last call's Recurrence if all else is equal."""
+    (weight, edges, batch, seed), num_nodes = inputs[-15:-11], z.shape[0]
     adjacency = cache.adjacency_in_op(edges, weight, (num_nodes, num_nodes))
-    matrix = normalize(backend, adjacency, rule, compute_dtype(z.dtype))
+    key = (z.dtype, _torch.stream_of(z.device), inputs[-11:]) if batch is seed is None else None
+    if key and (last := adjacency.last_call) and last[0] == key:
+        return last[1]
+    *_, batch_size, rule, schedule, options, backend = Problem.of(inputs)
+    matrix = normalize(backend, replace(adjacency, last_call=None), rule, compute_dtype(z.dtype))
     groups = groups_of(z, batch, batch_size)
-    return Recurrence(backend, matrix, schedule, options, num_nodes, groups, seed)
+    recurrence = Recurrence(backend, matrix, schedule, options, num_nodes, groups, seed)
+    adjacency.last_call = key and (key, recurrence)
+    return recurrence
 
 
 def _check(z: Tensor, h: Tensor | None, *inputs: Any) -> None:

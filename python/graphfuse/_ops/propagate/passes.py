@@ -7,7 +7,7 @@ from torch import Tensor
 from ..._memory import empty
 from ..._precision import compute_dtype
 from ..norm.kernels import Grad, Known, Norm
-from .kernels import Operator, Step
+from .kernels import Operator, Result, Step
 from .recurrence import Recurrence
 from .weight_gradient import WeightGradient
 
@@ -19,14 +19,12 @@ class History(NamedTuple):
     norms: list[Norm]  # empty without ResNorm
 
 
-def linear(
-    recurrence: Recurrence, z: Tensor, h: Tensor | None, eps: float | None
-) -> tuple[Tensor, Tensor | None]:
+def linear(recurrence: Recurrence, z: Tensor, h: Tensor | None, eps: float | None) -> Result:
     """Z_K, and with `eps` its moments. H is Z unless given. Memory does not grow with K."""
     if recurrence.steps == 0:
         out = z * recurrence.schedule.coefficients[0]
     elif h is None and recurrence.is_polynomial:
-        return recurrence.kernels.iterate(recurrence.operator(), z, recurrence.polynomial(), eps)
+        return recurrence.iterate(z, False, eps)
     else:
         out, _ = stepwise(recurrence, z, h, keep=False)
     return out, None if eps is None else recurrence.norm_kernels.moments(out, eps)
@@ -103,8 +101,7 @@ def backward(
     """
     kernels, norm_kernels, steps = recurrence.kernels, recurrence.norm_kernels, recurrence.steps
     if steps and history is None and not separate_h and recurrence.is_polynomial:
-        transposed = recurrence.operator().transpose()
-        return kernels.iterate(transposed, grad, recurrence.polynomial(), None)
+        return recurrence.iterate(grad, True, None)
 
     *gains, start = recurrence.schedule.coefficients
     states, norms = (history.states.unbind(), history.norms) if history else ((), [])

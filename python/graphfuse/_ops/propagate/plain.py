@@ -1,6 +1,6 @@
 """`PropagateKernels` in plain PyTorch, for devices that have no kernels of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._graph.groups import ONE_GROUP, Groups
 from ..._graph.plain import multiply
 from ..norm.plain import group_sums, moments, per_row, row_dots, widen
-from .kernels import Operator, Step
+from .kernels import Operator, Result, Step
 
 _CHUNK_ELEMENTS = 1 << 22  # bounds the per-edge temporaries of edge_dots
 
@@ -30,16 +30,18 @@ def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
     return None if step.eps is None else moments(out, step.eps), None
 
 
-def iterate(
-    operator: Operator, x: Tensor, coefficients: Sequence[float], eps: float | None
-) -> tuple[Tensor, Tensor | None]:
-    h = widen(x)
-    z = h * coefficients[-1]
-    for gain in reversed(coefficients[:-1]):
-        sums = None if operator.right is None else column_sums(z, operator.right, ONE_GROUP)
-        step(operator, Step(z, z := torch.empty_like(z), None, sums, h if gain else None, gain))
-    z = z.to(x.dtype)
-    return z, None if eps is None else moments(z, eps)
+def plan(
+    operator: Operator, coefficients: Sequence[float], eps: float | None, like: Tensor
+) -> Callable[[Tensor], Result]:
+    def iterate(x: Tensor) -> Result:
+        h, right = widen(x), operator.right
+        z = h * coefficients[-1]
+        for gain in reversed(coefficients[:-1]):
+            sums = None if right is None else column_sums(z, right, ONE_GROUP)
+            step(operator, Step(z, z := torch.empty_like(z), None, sums, h if gain else None, gain))
+        return (z := z.to(x.dtype)), None if eps is None else moments(z, eps)
+
+    return iterate
 
 
 def column_sums(x: Tensor, weights: Tensor, groups: Groups, affine: Tensor | None = None) -> Tensor:

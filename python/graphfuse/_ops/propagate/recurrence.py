@@ -1,5 +1,7 @@
 """A Schedule on one graph: its operator at each step."""
 
+from collections.abc import Callable, Hashable
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from ..._graph.structure import Adjacency
 from ..._precision import total_dtype
 from ..library import Binding
 from ..norm.kernels import NormOptions, norm_kernels
-from .kernels import Operator, propagate_kernels
+from .kernels import Operator, Result, propagate_kernels
 from .schedule import REPULSION_HINT, Schedule
 
 
@@ -33,6 +35,7 @@ class Recurrence(Binding):
         self.kernels, self.norm_kernels = propagate_kernels(backend), norm_kernels(backend)
         self.matrix, self.schedule, self.groups, self.seed = matrix, schedule, groups, seed
         self.steps, repels = len(schedule.coefficients) - 1, schedule.repels()
+        self._plans: dict[Hashable, Callable[[Tensor], Result]] = {}
         self.every_step = every_step if self.steps else None
         # Whether every step is the same plain operator, so that one kernel call can take them all.
         self.is_polynomial = seed is None and not (repels and groups.ids is not None)
@@ -73,10 +76,15 @@ class Recurrence(Binding):
             )
         return beta or repulsion / size, strength, size
 
-    def polynomial(self) -> list[float]:
-        """The coefficients of Z_K as a polynomial in M, applied to H = Z."""
-        *lower, top = self.schedule.coefficients
-        return [*[c * float(self.tau) for c in lower], top]
+    def iterate(self, x: Tensor, transposed: bool, eps: float | None) -> Result:
+        """Z_K for H = Z = x, or its adjoint, as a polynomial in M. Planned once for each width."""
+        key = (transposed, x.shape[1], eps)
+        if (planned := self._plans.get(key)) is None:
+            *lower, top = self.schedule.coefficients
+            operator = self._operator.transpose() if transposed else self._operator
+            coefficients = [*(c * float(self.tau) for c in lower), top]
+            planned = self._plans[key] = self.kernels.plan(operator, coefficients, eps, x)
+        return planned(x)
 
     def dropout_scales(self, step: int) -> list[Tensor]:
         """This step's factors on the edges and on the added loops, the same on every request."""
