@@ -1,17 +1,23 @@
 # Each target makes its own virtual environment and installs what it needs.
 PYTHON ?= python3
-# The torch that is installed there. Any from 2.11 on will do: `make test TORCH=torch`.
+# The torch that is installed there. Any from 2.4 on will do: `make test TORCH=torch`.
 TORCH ?= torch==2.13.0
 NATIVE := $(shell find csrc -type f) setup.py pyproject.toml
+PYTEST := OMP_WAIT_POLICY=passive .venv-test/bin/pytest -n auto --maxprocesses 4
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-compiled lint bench clean
 .PRECIOUS: .venv-%/created
 
 demo: .venv-demo/installed
 	.venv-demo/bin/graphfuse demo
 
 test: .venv-test/installed
-	OMP_WAIT_POLICY=passive .venv-test/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) --dist loadfile -m "not compiles" $(ARGS)
+
+# Compiles the Triton kernels for GPUs that need not be there, then runs and inspects that code.
+test-compiled: .venv-test/installed
+	TRITON_INTERPRET=0 $(PYTEST) tests/compiled
+	$(PYTEST) --dist loadgroup -m compiles tests/triton_backend
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

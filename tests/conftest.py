@@ -65,6 +65,26 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _whole_graphs_need_torch_2_11(request, monkeypatch):
+    """On an older torch, skips a test at the point where it asks Dynamo for a whole graph."""
+    if torch.__version__ >= "2.11" or request.node.get_closest_marker("old_torch"):
+        return
+
+    def skip_if(option, default, function):
+        def call(*arguments, **options):
+            if options.get(option, default):
+                pytest.skip(f"{option}=True needs torch 2.11")
+            return function(*arguments, **options)
+
+        return call
+
+    monkeypatch.setattr(torch, "compile", skip_if("fullgraph", False, torch.compile))
+    monkeypatch.setattr(torch.export, "export", skip_if("strict", True, torch.export.export))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("old_torch") and torch.__version__ >= "2.11":
+        pytest.skip("is about a torch before 2.11")

@@ -117,3 +117,13 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
         return (disabled if may_trace else function)(*args, **kwargs)
 
     return call
+
+
+def untraced_on_old_torch(function: Callable[P, T]) -> Callable[P, T]:
+    """Compiled code then calls it eagerly: Inductor 2.4 gave our ops stale inputs."""
+
+    def graphfuse_needs_torch_2_11_to_be_traced(*args: P.args, **kwargs: P.kwargs) -> T:
+        return function(*args, **kwargs)  # Dynamo's error under `fullgraph` quotes the name
+
+    is_new = torch.__version__ >= "2.11"
+    return function if is_new else untraced(graphfuse_needs_torch_2_11_to_be_traced)

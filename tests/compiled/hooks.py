@@ -67,6 +67,20 @@ def launching(launch):
     return patch.object(runtime, "launch", launch)
 
 
+def launches_directly():
+    return runtime.launches_directly
+
+
+def launching_directly(allowed):
+    return patch.object(runtime, "launches_directly", allowed)
+
+
+def launch_hook(hook):
+    """As a profiler sets one."""
+    knobs = triton.knobs.runtime
+    return patch.object(knobs, "launch_enter_hook", hook or knobs.launch_enter_hook)
+
+
 def all_kernels():
     """The Python function of each `*_kernel` in the package."""
     root = Path(graphfuse_triton.__file__).parent

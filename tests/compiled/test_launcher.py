@@ -1,6 +1,7 @@
 """What the CUDA driver receives, against what graphfuse asked to launch."""
 
 import struct
+from unittest.mock import patch
 
 import compiled_cases as cases
 import hooks
@@ -106,3 +107,21 @@ def test_a_launch_that_strays_is_noticed(driver, change):
 
     with pytest.raises(AssertionError):
         launch_scalars(checked_launch(driver, stray), torch.zeros(4))
+
+
+@pytest.mark.parametrize(("covered", "profiled"), [(True, False), (False, False), (True, True)])
+def test_only_a_covered_triton_that_no_profiler_watches_is_bypassed(driver, covered, profiled):
+    launch, out, seen = hooks.current_launch(), torch.zeros(4), []
+    if covered and not hooks.launches_directly():
+        pytest.skip("this Triton is newer than DIRECT_VERSIONS")
+    launch_scalars(launch, out)
+    before = driver.launches
+    with (
+        hooks.launching_directly(covered),
+        hooks.launch_hook(seen.append if profiled else None),
+        patch.object(_scalars, "run", wraps=_scalars.run) as ordinary,
+    ):
+        launch_scalars(launch, out)
+    assert driver.launches == before + 1
+    assert ordinary.call_count == (0 if covered and not profiled else 1)
+    assert len(seen) == profiled

@@ -47,6 +47,7 @@ def test_mini_batch_graphs_die_with_their_batch(x, kind):
     assert live_tensors() == tensors
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 does not tell of retain_graph")
 def test_a_kept_loss_keeps_no_graph_once_backward_has_run(x):
     graph = gf.Graph(random_edges(N, E), num_nodes=N)
     structure = weakref.ref(graph._adjacency.structure)

@@ -12,8 +12,14 @@ import triton_cases  # noqa: F401 (skips or fails without Triton)
 
 import graphfuse_triton
 
+pytestmark = pytest.mark.compiles
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90", "gfx942"])
+
+def on_one_worker(*targets):
+    return [pytest.param(target, marks=pytest.mark.xdist_group(target)) for target in targets]
+
+
+@pytest.fixture(scope="module", params=on_one_worker("sm_80", "sm_90", "gfx942"))
 def kernels(request, tmp_path_factory):
     # Another process, because a kernel is defined either for the interpreter or for the compiler.
     environment = os.environ | {
@@ -80,7 +86,7 @@ def test_row_statistics_need_no_barrier(kernels):
     assert [k for k in at_the_papers_width(kernels, "row_stats_kernel") if k["barriers"]] == []
 
 
-@pytest.mark.parametrize("kernels", ["sm_90"], indirect=True)
+@pytest.mark.parametrize("kernels", on_one_worker("sm_90"), indirect=True)
 def test_a_linear_step_fits_64_registers_and_spares_l2(kernels):
     steps = [k for k in at_the_papers_width(kernels, "step_kernel") if not k["takes_stats"]]
     assert max(k["registers"] for k in steps) <= 64

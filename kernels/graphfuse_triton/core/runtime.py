@@ -33,7 +33,7 @@ INTERPRETED: bool = knobs.runtime.interpret  # Triton decides as each kernel is 
 
 # Triton's ordinary launch costs the host more than a small kernel costs the GPU. Going round it
 # relies on private names, so that is done only where the tests drive the real launcher.
-DIRECT_VERSIONS = ("3.4.", "3.6.", "3.9.")
+DIRECT_VERSIONS = ("3.4.", "3.5.", "3.6.", "3.7.", "3.8.", "3.9.")
 launches_directly = triton.__version__.startswith(DIRECT_VERSIONS) and not torch.version.hip
 
 _forced_tuning: Tuning | None = None

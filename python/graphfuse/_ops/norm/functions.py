@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import _backends, _checks
+from ... import _backends, _checks, _torch
 from ..._graph.groups import count_graphs
 from ..._public import public
 from . import ops
 from .kernels import NormOptions
 
 
+@_torch.untraced_on_old_torch
 def apply(
     x: Tensor,
     options: NormOptions,
@@ -32,6 +33,11 @@ def apply(
     return out, summary
 
 
+@_torch.untraced_on_old_torch
+def _moments(x: Tensor, eps: float) -> Tensor:
+    return ops.moments(x, eps, _backends.name_for(x.device))[0]
+
+
 @public()
 def node_stats(x: Tensor, *, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
     """Each node's mean and NStd = sqrt(biased variance + eps) over its features.
@@ -42,8 +48,7 @@ def node_stats(x: Tensor, *, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
     (tensor([2.]), tensor([1.]))
     """
     _checks.features("x", x)
-    (moments,) = ops.moments(x, _checks.non_negative("eps", eps), _backends.name_for(x.device))
-    mean, nstd = moments.view(2, *x.shape[:-1])
+    mean, nstd = _moments(x, _checks.non_negative("eps", eps)).view(2, *x.shape[:-1])
     # Copies, so that changing a result in place leaves what backward saved alone.
     return mean.to(x.dtype, copy=True), nstd.to(x.dtype, copy=True)
 

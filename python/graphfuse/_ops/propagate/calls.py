@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _backends
+from ... import _backends, _torch
 from ..._graph.normalization import Rule
 from ..._graph.view import DEFAULT_RULE, GraphView, laid_out
 from ..._precision import state_dtype
@@ -35,6 +35,7 @@ def graph_for(
     return graph
 
 
+@_torch.untraced_on_old_torch
 def apply(
     z: Tensor,
     graph: GraphView | Sharded,
