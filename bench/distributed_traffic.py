@@ -22,7 +22,7 @@ import torch.multiprocessing as mp
 from torch import Tensor
 
 import graphfuse as gf
-from graphfuse import _synthetic
+import synthetic
 from graphfuse.distributed import ShardedGraph
 
 
@@ -98,7 +98,7 @@ def measure(rank: int, size: int, work: Workload, rows: Any) -> None:
 
 def load_edges(name: str, scale: float) -> Tensor:
     if name == "arxiv-like":
-        return _synthetic.arxiv_like(scale)
+        return synthetic.arxiv_like(scale)
     import scipy.sparse
 
     matrix = scipy.sparse.load_npz(name)

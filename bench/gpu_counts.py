@@ -20,9 +20,9 @@ from torch import Tensor
 from torch_geometric.nn import APPNP
 
 import graphfuse as gf
+import synthetic
 from gpu.l2_model import Gather, mesh, small_graphs
 from gpu.tally import tally
-from graphfuse import _synthetic
 from graphfuse._cli.measure import forward_backward
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "compiled"))
@@ -44,7 +44,7 @@ def host_seconds(call: Callable[[Tensor], Tensor], x: Tensor) -> float:
 
 def host_costs() -> None:
     """The peer runs on a graph of two nodes, so that its time too is the host's alone."""
-    edges, pair, appnp = _synthetic.cora_like(), torch.tensor([[0, 1], [1, 0]]), APPNP(10, 0.1)
+    edges, pair, appnp = synthetic.cora_like(), torch.tensor([[0, 1], [1, 0]]), APPNP(10, 0.1)
     x = torch.randn(int(edges.max()) + 1, 4)
     row("forward and backward", "launches", "host, us", "share of PyG's APPNP")
     with null_driver.active() as driver:
@@ -65,11 +65,11 @@ def host_costs() -> None:
 
 def fresh_graphs() -> None:
     row("a fresh graph, forward and backward", "torch ops", "sorts", "waits")
-    plain = _synthetic.cora_like()
+    plain = synthetic.cora_like()
     for name, edges in {
         "Cora-like": plain,
         "with self loops": torch.cat([plain, plain[:1, :50].expand(2, -1)], 1),
-        "20,000 nodes with hubs": _synthetic.arxiv_like(0.118),
+        "20,000 nodes with hubs": synthetic.arxiv_like(0.118),
     }.items():
         x = torch.randn(int(edges.max()) + 1, 16)
         counted = tally(partial(forward_backward, partial(gf.gcn_plus, graph=edges, K=10), x, x))

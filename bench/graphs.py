@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 import graphfuse as gf
-from graphfuse import _synthetic
+import synthetic
 from graphfuse._cli import graph_file, peers
 
 # name: (the real graph's folder, the stand-in's label, its generator)
 _SOURCES = {
-    "proteins": (None, "proteins-like", _synthetic.proteins_like),
-    "arxiv": ("ogbn-arxiv", "arxiv-like", _synthetic.arxiv_like),
-    "cora": ("Cora", "Cora-like", _synthetic.cora_like),
-    "cnr": ("cnr-2000", "web-like", _synthetic.web_like),
+    "proteins": (None, "proteins-like", synthetic.proteins_like),
+    "arxiv": ("ogbn-arxiv", "arxiv-like", synthetic.arxiv_like),
+    "cora": ("Cora", "Cora-like", synthetic.cora_like),
+    "cnr": ("cnr-2000", "web-like", synthetic.web_like),
     "ddi": ("ogbl-ddi", None, None),
-    "large": (None, "arxiv-like x10", lambda scale: _synthetic.arxiv_like(10 * scale)),
-    "base": (None, "arxiv-like", _synthetic.arxiv_like),
-    "minibatch": (None, "20,000 nodes", lambda scale: _synthetic.arxiv_like(0.1181 * scale)),
+    "large": (None, "arxiv-like x10", lambda scale: synthetic.arxiv_like(10 * scale)),
+    "base": (None, "arxiv-like", synthetic.arxiv_like),
+    "minibatch": (None, "20,000 nodes", lambda scale: synthetic.arxiv_like(0.1181 * scale)),
 }
 _QUICK_SCALE = {"proteins": 0.003, "cora": 0.2, "large": 0.001, "minibatch": 0.05}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphfuse import _synthetic
+import synthetic
 
 
 class Size(NamedTuple):
@@ -35,11 +35,11 @@ class Generated(NamedTuple):
 
 
 GRAPHS = {
-    "proteins-like": Generated(_synthetic.proteins_like, 132_534, 79_000_000, 1.0, 2e-7),
-    "arxiv-like": Generated(_synthetic.arxiv_like, 169_343, 2_300_000, 1.0, 3e-5),
-    "web-like": Generated(_synthetic.web_like, 325_557, 5_500_000, 1.0, 1.5e-5),
-    "cora-like": Generated(_synthetic.cora_like, 2_708, 10_500, 1.0, 2e-3),
-    "fresh": Generated(_synthetic.cora_like, 20_000, 78_000, 20_000 / 2_708, 2e-3),
+    "proteins-like": Generated(synthetic.proteins_like, 132_534, 79_000_000, 1.0, 2e-7),
+    "arxiv-like": Generated(synthetic.arxiv_like, 169_343, 2_300_000, 1.0, 3e-5),
+    "web-like": Generated(synthetic.web_like, 325_557, 5_500_000, 1.0, 1.5e-5),
+    "cora-like": Generated(synthetic.cora_like, 2_708, 10_500, 1.0, 2e-3),
+    "fresh": Generated(synthetic.cora_like, 20_000, 78_000, 20_000 / 2_708, 2e-3),
 }
 
 

@@ -36,7 +36,8 @@ class Gather:
         # For each row in order: its edges and its own row of Z. For each program: its first tile.
         if is_step:
             self.own = ints("order", arguments["num_targets"])
-            bounds, pieces = ints("edge_bounds"), np.diff(ints("piece_bounds"))
+            bounds = ints("edge_bounds")
+            pieces = 0 if arguments["pieces"] is None else np.diff(ints("piece_bounds"))
             self.starts = (bounds[:-1] + pieces * arguments["piece"])[self.own]
             self.lengths = bounds[1:][self.own] - self.starts
             shares = ints("shares", arguments["num_shares"] + 1)

@@ -42,8 +42,8 @@ def changes(default: Tuning) -> dict[Case, list[Change]]:
             "stream_elements": [8, 32],
             "node_run": [512, 8192],
         },
-        CORA: {"small_edges": [0], "piece": [64], "neighbours": [8]},
-        FRESH: {"small_edges": [0]},
+        CORA: {"small_edges": [0], "uncut": [64], "neighbours": [8], "ways": [4]},
+        FRESH: {"small_edges": [0], "piece": [512], "ways": [4]},
     }
     return {
         case: [{}, *({field: value} for field in fields for value in fields[field])]

@@ -8,7 +8,7 @@ import torch
 from rank_pool import RankPool, compare, own_rows, recorded_collectives, whole
 
 import graphfuse as gf
-from graphfuse import _synthetic
+import synthetic
 from graphfuse.distributed import ShardedGraph
 from support import DTYPES, assert_close, features, random_edges
 
@@ -119,7 +119,7 @@ def test_normalizations(pool, normalization, self_loops, weighted):
 
 
 def run_deep(group, dtype):
-    edges = _synthetic.cora_like(0.1)
+    edges = synthetic.cora_like(0.1)
     num_nodes = int(edges.max()) + 1
     graphs = both_graphs(group, edges, num_nodes=num_nodes)
     x = features(num_nodes, 16, dtype=dtype)
@@ -134,7 +134,7 @@ def test_32_steps_in_narrow_dtypes(pool, dtype):
 
 
 def run_slow_convergence(group):
-    edges = _synthetic.arxiv_like(0.01)
+    edges = synthetic.arxiv_like(0.01)
     graph, single = both_graphs(group, edges, num_nodes=int(edges.max()) + 1)
     grad = (1 + torch.randn(graph.num_nodes, 16)).bfloat16()  # its smooth part decays slowly
 
@@ -250,7 +250,7 @@ def test_autocast_strides_compile_and_inference_mode(pool):
 
 
 def run_balance(group):
-    edges = _synthetic.arxiv_like(0.02)
+    edges = synthetic.arxiv_like(0.02)
     num_nodes = int(edges.max()) + 1
     edges = edges[1].bincount().argsort(descending=True).argsort()[edges]  # hubs first
     graph, _ = both_graphs(group, edges, num_nodes=num_nodes)
@@ -284,3 +284,16 @@ def test_only_boundary_rows_travel(pool):
     ):
         assert forward == [("all_gather", 8), *[("all_to_all_single", shared * row)] * 2]
         assert backward == [("all_to_all_single", halo * row)] * 2
+
+
+def run_residual(group):
+    graph, _ = weighted_graphs(group)
+    x = features(N, 4, dtype=torch.float64)[graph.own_nodes].requires_grad_()
+    h = x * 1
+    h += gf.gcn_plus_resnorm(h, graph, K=2, every_step=True)
+    apart = x + gf.gcn_plus_resnorm(x, graph, K=2, every_step=True)
+    assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (h, apart)))
+
+
+def test_the_input_may_be_added_to_in_place(pool):
+    pool.run(2, run_residual)

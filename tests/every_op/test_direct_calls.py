@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from op_cases import E, N, assert_same_with_gradients, each_call, sample
+from op_cases import E, N, assert_same_with_gradients, each_call, sample, weights
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import graphfuse as gf
+from graphfuse._graph import snapshots
 from support import assert_close, random_edges
 
 
@@ -65,3 +68,34 @@ def test_a_batch_that_is_edited_while_an_earlier_call_holds_it(edit):
     later = gf.resnorm(x, batch, 2)
     assert not torch.equal(earlier, later)
     assert_same_with_gradients(later, gf.reference.resnorm(x, batch.clone(), 2), [x])
+
+
+@pytest.mark.parametrize("call", [gf.resnorm, lambda x: torch.stack(gf.node_stats(x))])
+def test_a_tangent_on_the_incoming_gradient_is_refused(call):
+    x = sample()
+    out = call(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.autograd.grad(out, x, forward_ad.make_dual(out.detach(), out.detach()))
+
+
+def test_a_checkpoint_may_run_again_outside_the_mode_that_it_ran_in():
+    x, edges, weight = sample(), random_edges(N, E), weights()
+    layer = gf.FusedGCNPlus(2)
+    with OpNames():
+        out = checkpoint(layer, x, edges, weight, use_reentrant=False)
+    assert_same_with_gradients(out, layer(x, edges, weight), [x, weight])
+
+
+def test_under_a_mode_backward_still_finds_the_layout(monkeypatch):
+    taken, take = [], snapshots.take_structure
+    monkeypatch.setattr(snapshots, "take_structure", lambda *a: taken.append(1) or take(*a))
+    with OpNames(), torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy):
+        gf.gcn_plus(sample(), random_edges(N, E), K=2).sum().backward()
+    assert len(taken) == 1
+
+
+def test_no_steps_save_no_input():
+    x = sample()
+    h = x * 1
+    h += gf.gcn_plus_resnorm(h, random_edges(N, E), K=0, every_step=True)
+    assert torch.equal(torch.autograd.grad(h.sum(), x)[0], torch.full_like(x, 2))

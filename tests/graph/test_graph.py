@@ -37,7 +37,7 @@ def sparse_tensor(weight):
 FORMATS = {
     "int64": lambda w: gf.Graph(EDGES, w, num_nodes=N),
     "int32": lambda w: gf.Graph(EDGES.int().T.contiguous().T, w.double(), num_nodes=N),
-    "numpy": lambda w: gf.Graph(EDGES.numpy(), w, num_nodes=N),
+    "numpy": lambda w: gf.Graph(EDGES.numpy(), w.numpy(), num_nodes=N),
     "pair": lambda w: gf.Graph((EDGES[0], EDGES[1].numpy()), w, num_nodes=N),
     "coo": lambda w: gf.Graph(coo(w)),
     "csr": lambda w: gf.Graph(coo(w).to_sparse_csr()),

@@ -53,3 +53,14 @@ def test_what_belongs_to_a_capture_is_built_once_in_it(gpu):
     gpu.capturing = True
     memo = memo_for(ON_GPU)
     assert memo.remember("key", build) is memo.remember("key", build)
+
+
+def test_what_a_replay_changes_is_not_kept_outside_it_nor_shared_between_its_streams(gpu):
+    gpu.capturing = True
+    memo = memo_for(ON_GPU)
+    captured = memo.remember("forward", build)
+    gpu.current = 2
+    assert memo.remember("forward", build) is not captured
+    gpu.capturing = False
+    assert memo.remember("forward", build) is captured  # each replay refreshes it
+    assert memo.remember("backward", build) is not memo.remember("backward", build)

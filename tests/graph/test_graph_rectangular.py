@@ -103,3 +103,8 @@ def test_a_raw_pair_or_array_that_is_edited_is_never_stale(form, layouts):
         torch.testing.assert_close(gf.propagate(x, graph), gf.reference.propagate(x, edges))
         edges.numpy()[1, 0] = 6
     assert len(layouts) == 2
+
+
+def test_each_side_of_a_pair_must_hold_ids():
+    with pytest.raises(TypeError, match=r"got torch\.bool"):
+        gf.Graph((EDGES[0] > 0, EDGES[1]))

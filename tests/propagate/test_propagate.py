@@ -151,3 +151,11 @@ def test_bfloat16_rounding_does_not_add_up_under_heavy_smoothing(device, route):
         options["every_step"] = True
     name = "gcn_plus_resnorm" if route == "every_step" else "gcn_plus"
     check_against_reference(lambda api, x: getattr(api, name)(x, graph, **options), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_few_steps_move_small_integers_exactly(dtype, device):
+    node = torch.arange(20, device=device)
+    shift = gf.Graph(torch.stack([node, node.roll(1)]), normalization=None, self_loops=False)
+    x = torch.randint(100, (20, 8), device=device).to(dtype)
+    assert torch.equal(gf.propagate(x, shift, [0] * 8 + [1]), x.roll(-8, 0))

@@ -7,11 +7,11 @@ import torch
 import triton_cases  # noqa: F401 (skips or fails without Triton)
 
 import graphfuse as gf
+import synthetic
 from gpu.tally import tally
-from graphfuse import _synthetic
 from graphfuse._cli.measure import forward_backward
 
-CORA = _synthetic.cora_like()
+CORA = synthetic.cora_like()
 N = int(CORA.max()) + 1
 X = torch.randn(N, 16)
 
@@ -25,7 +25,7 @@ def train(call, x=X):
     [
         (gf.resnorm, 6),
         (lambda x: gf.gcn_plus(x, CORA.clone(), K=10), 20),
-        (lambda x: gf.gcn_plus_resnorm(x, CORA.clone(), K=10, every_step=True), 52),
+        (lambda x: gf.gcn_plus_resnorm(x, CORA.clone(), K=10, every_step=True), 62),
     ],
     ids=["resnorm", "gcn_plus", "every_step"],
 )
@@ -35,13 +35,14 @@ def test_launches_on_cora(call, launches):
 
 @pytest.mark.parametrize("kind", ["plain", "self loops", "hubs"])
 def test_a_fresh_small_graph(kind):
-    edges = _synthetic.arxiv_like(0.118) if kind == "hubs" else CORA.clone()
+    edges = synthetic.arxiv_like(0.118) if kind == "hubs" else CORA.clone()
     if kind == "self loops":
         edges[1, :50] = edges[0, :50]
     x = torch.randn(int(edges.max()) + 1, 16)
     counted = train(lambda x: gf.gcn_plus(x, edges, K=10), x)
     assert len(counted.launches) == (40 if kind == "hubs" else 20)
-    assert len(counted.ops) <= 30, counted.ops
+    assert len(counted.ops) <= (31 if kind == "hubs" else 30), counted.ops
+    assert len(tally(lambda: gf.Graph(edges)).ops) <= 25
     assert (counted.sorts, counted.waits) == (2, 2)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import graphfuse as gf
-from graphfuse import _synthetic
+import synthetic
 from support import assert_close, check_against_reference, features
 
 pytestmark = pytest.mark.gpu
@@ -28,12 +28,17 @@ def _on_triton():
 
 @pytest.fixture(scope="module")
 def edges():
-    return _synthetic.arxiv_like(0.2)  # has hubs, and runs in slabs at D = 256
+    return synthetic.arxiv_like(0.2)  # has hubs, and runs in slabs at D = 256
 
 
-@pytest.fixture
-def graph(edges):
-    return gf.Graph(edges.to(GPU))
+@pytest.fixture(params=["small", "large"])
+def graph(edges, request):
+    """In each of the two layouts."""
+    from graphfuse_triton.core import runtime
+
+    small_edges = 2**31 if request.param == "small" else 0
+    with runtime.use_tuning(runtime.tuning_on(torch.device(GPU))._replace(small_edges=small_edges)):
+        yield gf.Graph(edges.to(GPU))
 
 
 def training_step(x, graph, weight=None, batch=None):

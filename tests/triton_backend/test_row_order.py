@@ -5,9 +5,9 @@ import torch
 import triton_cases  # noqa: F401 (skips or fails without Triton)
 
 import graphfuse as gf
+import synthetic
 from gpu.l2_model import Gather, mesh, small_graphs
 from gpu.tally import tally
-from graphfuse import _synthetic
 
 
 def launches_of(edges, *shapes):
@@ -19,7 +19,7 @@ def launches_of(edges, *shapes):
         yield width, tally(lambda x=x: gf.propagate(x, graph[0])).launches
 
 
-@pytest.mark.parametrize("generate", [_synthetic.arxiv_like, _synthetic.web_like])
+@pytest.mark.parametrize("generate", [synthetic.arxiv_like, synthetic.web_like])
 def test_work_is_even_on_long_tailed_graphs(generate):
     edges = generate()
     shapes = [(w, t) for w in (7, 40, 47, 112, 256, 1433) for t in (torch.float32, torch.bfloat16)]
@@ -48,6 +48,6 @@ def test_the_model_sees_a_graph_that_is_not():
 
 
 def test_a_symmetric_graph_is_laid_out_once():
-    edges, x = _synthetic.arxiv_like(0.5), torch.empty(84_672, 1, requires_grad=True)
+    edges, x = synthetic.arxiv_like(0.5), torch.empty(84_672, 1, requires_grad=True)
     launches = tally(lambda: gf.propagate(x, edges).backward(x)).launches
     assert launches[1].arguments["sources"] is launches[3].arguments["sources"]

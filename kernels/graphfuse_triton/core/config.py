@@ -34,7 +34,8 @@ class Tuning(NamedTuple):
     evict_ids: bool = False  # the ids too; off, since a line of ids serves several rounds
 
     # The layout
-    small_edges: int = 1 << 20  # below this a step costs about a launch, so rows keep their order
+    small_edges: int = 1 << 19  # below this, ordering the rows costs more than a few steps gain
+    uncut: int = 512  # a small graph with no row this long is spared the launch for pieces
     window: int = 4096  # rows that are sorted by length; wider would scatter their neighbours
     piece: int | None = None  # edges in a piece of a long row; None chooses from the graph
 
@@ -136,10 +137,8 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
 def piece_length(num_edges: int, longest: int, tuning: Tuning) -> int:
     """The most terms that one lane adds in sequence.
 
-    On a small graph, long enough to spare most graphs the launch that sums pieces. On a large one,
-    short enough to leave thousands of tiles. Never far below the square root of the longest row,
-    which bounds the rounding drift of both levels of its sum.
+    Long enough that few rows are cut, short enough to leave thousands of tiles. Never far below the
+    square root of the longest row, which bounds the rounding drift of both levels of its sum.
     """
     by_size = min(max(_power_of_two(num_edges >> 17), 64), 1024)
-    piece = tuning.piece or (512 if num_edges < tuning.small_edges else by_size)
-    return max(piece, _power_of_two(math.isqrt(longest) // 4))
+    return max(tuning.piece or by_size, _power_of_two(math.isqrt(longest) // 4))

@@ -51,11 +51,10 @@ def prepare(structure: Structure) -> None:
 
 def degrees(adjacency: Adjacency) -> Tensor:
     structure, num_edges = adjacency.structure, adjacency.structure.edges.shape[1]
-    lengths = _measured(structure)[0][0]
-    weight = laid_out(adjacency, False)[1] if adjacency.weight is not None else None
-    if weight is None or num_edges == 0:
-        return lengths.degree.to(torch.float64)
+    layout, weight = (None, None) if adjacency.weight is None else laid_out(adjacency, False)
+    if layout is None or weight is None or num_edges == 0:
+        return _measured(structure)[0][0].degree[1:].to(torch.float64)
     levels = structure.memo.remember(
-        "triton rows", lambda: split_runs(lengths.edge_bounds.long(), num_edges, _DEGREE_RUN)
+        "triton rows", lambda: split_runs(layout.edge_bounds.long(), num_edges, _DEGREE_RUN)
     )
     return sum_levels(weight.double()[:, None], levels)[:, 0]

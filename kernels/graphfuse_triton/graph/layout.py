@@ -17,9 +17,8 @@ class Lengths(NamedTuple):
     """How one direction's edges fall into rows. A long row starts with full pieces, which are
     summed apart, and keeps the rest of its edges."""
 
-    degree: Tensor  # int32 [T]
-    edge_bounds: Tensor  # int32 [T + 1]
-    piece_bounds: Tensor  # int32 [T + 1]: the pieces of each row
+    degree: Tensor  # int32 [1 + T]; the leading 0 starts the running sums
+    pieces: Tensor  # the same for each row's pieces, unless `num_pieces` is 0
     piece: int  # the edges in a piece
     num_pieces: int
 
@@ -37,35 +36,38 @@ class Csr(NamedTuple):
     lengths: Lengths
     sources: Tensor  # int32 [E]
     edge_ids: Tensor  # [E]: where each edge stood in the caller's list
-    skipped: Tensor | None  # int32 [pieces], if any: piece p starts at p * piece + skipped[p]
-    row_order: RowOrder | None  # None for the natural order, with each row a share
+    edge_bounds: Tensor  # int32 [T + 1]
+    piece_bounds: Tensor | None = None  # int32 [T + 1], if any row is cut
+    skipped: Tensor | None = None  # int32 [pieces]: piece p starts at p * piece + skipped[p]
+    row_order: RowOrder | None = None  # None for the natural order, with each row a share
 
 
 def measure(edges: Tensor, num_sources: int, num_targets: int, tuning: Tuning) -> list[Lengths]:
     """The rows of A and of its transpose, for valid int32 edges. Waits for the device."""
     num_edges, sizes = edges.shape[1], (num_targets, num_sources)
-    degrees = edges.new_zeros(2, 1 + max(sizes))  # the first column stays 0, to start the bounds
-    ones = edges.new_ones(1).expand(num_edges)
+    degrees, ones = edges.new_zeros(2, 1 + max(sizes)), edges.new_ones(1).expand(num_edges)
     degrees[0, 1:].index_add_(0, edges[1], ones)
     degrees[1, 1:].index_add_(0, edges[0], ones)
-    edge_bounds = degrees.cumsum(1, dtype=torch.int32)
-    # No row of a small graph is long enough to lengthen the pieces, so there is no need to ask.
-    longest = 0 if num_edges < tuning.small_edges else int(degrees.max())
-    piece = piece_length(num_edges, longest, tuning)
-    piece_bounds = (degrees // piece).cumsum(1, dtype=torch.int32)
-    parts = zip(
-        sizes, degrees, edge_bounds, piece_bounds, piece_bounds[:, -1].tolist(), strict=True
-    )
+    found = edges.new_empty(2, 2)
+    torch.amax(degrees, 1, out=found[0])
+    piece, longest = 0, [0, 0]
+    while piece < (piece := piece_length(num_edges, max(longest), tuning)):  # twice for a huge hub
+        pieces = degrees // piece
+        torch.sum(pieces, 1, dtype=torch.int32, out=found[1])
+        longest, totals = found.tolist()
+    uncut = tuning.uncut if num_edges < tuning.small_edges else 0
     return [
-        Lengths(degree[1 : rows + 1], by_edge[: rows + 1], by_piece[: rows + 1], piece, num_pieces)
-        for rows, degree, by_edge, by_piece, num_pieces in parts
+        Lengths(
+            degrees[i, : 1 + rows], pieces[i, : 1 + rows], piece, totals[i] * (longest[i] >= uncut)
+        )
+        for i, rows in enumerate(sizes)
     ]
 
 
 def small_layout(sources: Tensor, targets: Tensor, lengths: Lengths) -> Csr:
     """Never waits for the device."""
     edge_ids = targets.argsort(stable=True)
-    return Csr(lengths, sources.index_select(0, edge_ids), edge_ids, _skipped(lengths), None)
+    return _csr(lengths, sources.index_select(0, edge_ids), edge_ids)
 
 
 def large_layouts(edges: Tensor, lengths: list[Lengths], tuning: Tuning) -> list[Csr]:
@@ -78,22 +80,27 @@ def large_layouts(edges: Tensor, lengths: list[Lengths], tuning: Tuning) -> list
         if layouts and rows.degree.equal(lengths[0].degree) and in_order.equal(layouts[0].sources):
             layouts.append(layouts[0]._replace(edge_ids=edge_ids))
         else:
-            layouts.append(Csr(rows, in_order, edge_ids, _skipped(rows), _order_rows(rows, tuning)))
+            layouts.append(
+                _csr(rows, in_order, edge_ids)._replace(row_order=_order_rows(rows, tuning))
+            )
     return layouts
 
 
-def _skipped(lengths: Lengths) -> Tensor | None:
-    degree, edge_bounds, piece_bounds, piece, num_pieces = lengths
+def _csr(lengths: Lengths, sources: Tensor, edge_ids: Tensor) -> Csr:
+    degree, pieces, piece, num_pieces = lengths
+    edge_bounds = degree.cumsum(0, dtype=torch.int32)
     if num_pieces == 0:
-        return None
+        return Csr(lengths, sources, edge_ids, edge_bounds)
+    piece_bounds = pieces.cumsum(0, dtype=torch.int32)
     kept_before = edge_bounds[:-1].sub(piece_bounds[:-1], alpha=piece)
-    return kept_before.repeat_interleave(degree // piece, output_size=num_pieces)
+    skipped = kept_before.repeat_interleave(pieces[1:], output_size=num_pieces)
+    return Csr(lengths, sources, edge_ids, edge_bounds, piece_bounds, skipped)
 
 
 def _order_rows(lengths: Lengths, tuning: Tuning) -> RowOrder:
     """Neighbours in the caller's numbering tend to share sources, so rows move only within a
     window, and each program takes consecutive tiles."""
-    kept, num_rows = lengths.degree % lengths.piece, len(lengths.degree)
+    kept, num_rows = lengths.degree[1:] % lengths.piece, len(lengths.degree) - 1
     window = torch.arange(num_rows, device=kept.device) // tuning.window
     order = (window * lengths.piece - kept).argsort(stable=True)
     work = pad((kept[order] + 1).cumsum(0), (1, 0))  # even an empty row has to be written

@@ -184,7 +184,7 @@ def fused_step(
     order, shares = layout.row_order or (None, None)
     num_shares = num_targets if shares is None else shares.shape[0] - 1
     taken = max(tile.rows, tuning.rows_per_sum) if sums_columns else tile.rows
-    taken *= -(-num_shares // (taken * tuning.launch_programs))
+    taken *= 1 + num_shares // (taken * tuning.launch_programs)
     programs = -(-num_shares // taken)
     stats = out_sums = None
     if eps is not None or dot_x is not None:
@@ -205,8 +205,8 @@ def fused_step(
         out=out,
         order=order,
         shares=shares,
-        edge_bounds=lengths.edge_bounds,
-        piece_bounds=lengths.piece_bounds,
+        edge_bounds=layout.edge_bounds,
+        piece_bounds=layout.piece_bounds,
         sources=layout.sources,
         weight=weight,
         row_scale=operator.row_scale,

@@ -16,6 +16,8 @@ from ..core.runs import even_runs, group_runs
 from ..graph import laid_out
 from .fused import fused_step
 
+_LONGEST_MEMORY = 8  # steps whose 16-bit rounding stays within the documented bounds, undithered
+
 
 def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
     z, layout = runtime.aligned(step.z), laid_out(operator.adjacency, operator.transposed)
@@ -41,11 +43,12 @@ def _iterate(
     layout, weight = laid_out(operator.adjacency, operator.transposed)
     h = z = runtime.aligned(x)
     sums = None if right is None else column_sums(h, right, ONE_GROUP)[:, :width].contiguous()
+    dithers = x.element_size() == 2 and _memory(operator.gain, len(gains)) > _LONGEST_MEMORY
     spare, undo = None, leading  # the state is undo * z
     for power in reversed(range(len(gains))):
         is_first, is_last, like = z is h, power == 0, h if power else x
         out = spare if spare is not None and spare.shape == like.shape else torch.empty_like(like)
-        factor = _dither(power) if x.element_size() == 2 else 1.0
+        factor = _dither(power) if dithers else 1.0
         matrix, h_gain, ratio = operator, gains[power] * factor, undo * factor
         if ratio != 1:
             matrix = operator._replace(gain=operator.gain * ratio)
@@ -64,11 +67,17 @@ def _iterate(
     return z, moments
 
 
+def _memory(gain: float, steps: int) -> float:
+    """How many steps' rounding errors can add up in the result."""
+    return sum(min(abs(gain), 1.0) ** age for age in range(steps))
+
+
 def _dither(steps_left: int) -> float:
     """A factor in (1/2, 1] for a 16-bit state: another at each step, and 1 for the result.
 
     Near its limit a state changes by less than 16 bits resolve. On one fixed grid it would be
-    rounded the same way at every step, and the errors would add up. On shifting grids they cancel.
+    rounded the same way at every step, and the errors would add up. On shifting grids they cancel,
+    though values that one grid holds exactly are then rounded too.
     """
     golden_ratio = (1 + math.sqrt(5)) / 2
     return 0.5 ** (steps_left * golden_ratio % 1)

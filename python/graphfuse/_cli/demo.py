@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 import graphfuse as gf
 
-from .._synthetic import planted_edges
 from . import measure, peers
+from .planted import planted_edges
 
 _NODES, _CLASSES, _WIDTH, _STEPS, _EPOCHS = 20_000, 8, 64, 10, 60
 

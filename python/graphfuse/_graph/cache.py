@@ -57,17 +57,10 @@ def lookup(
     stamp = stamp_of if owner is index else lambda _: None
     key, forget = (id(owner), reverse), _entries.pop
     entry = _entries.get(key)
-    if (
-        entry is None
-        or entry.structure.size != size
-        or not vouches(entry.index_stamp, stamp(index))
-    ):
+    entry = entry if entry and entry.structure.size == size else None
+    if entry is None or not vouches(entry.index_stamp, stamp(index)):
         edges = index.flip(0) if reverse else index
-        if (
-            entry is None
-            or entry.structure.size != size
-            or not _equal(entry.structure.edges, edges)
-        ):
+        if entry is None or not _equal(entry.structure.edges, edges):
             del entry
             forget(key, None)  # free the old layout before making the new one
             watch = weakref.ref(owner, lambda _: forget(key, None))
@@ -107,11 +100,10 @@ def recall_rows(matrix: Any, size: Size, device: torch.device) -> Adjacency | No
     # matrix returns new views, which are compared: edits to the tensors that it was built from
     # change its contents, but not its version.
     copies = offsets, columns, columns.new_ones(()).expand_as(columns) if weight is None else weight
-    same = zip(parts, stamps, copies, strict=False)
-    is_same = all(
-        vouches(stamp, stamp_of(part)) or _equal(copy, part) for part, stamp, copy in same
-    )
-    return adjacency if is_same else None
+    for part, stamp, copy in zip(parts, stamps, copies, strict=False):
+        if not (vouches(stamp, stamp_of(part)) or _equal(copy, part)):
+            return None
+    return adjacency
 
 
 def _row_parts(matrix: Any) -> list[Tensor]:

@@ -29,7 +29,7 @@ def read(adjacency: Any, edge_weight: Tensor | None = None, size: Size | None = 
             f"edge_weight was given beside a {type(adjacency).__name__} that has weights of "
             "its own; put the weights in one place"
         )
-    if (weight := weight if edge_weight is None else edge_weight) is not None:
+    if (weight := weight if edge_weight is None else _tensor(edge_weight)) is not None:
         check_weight_form(weight, edges)
     return EdgeList(edges, weight, size)
 
@@ -79,7 +79,8 @@ def check_ids(edges: Tensor, size: Size | None, *also: Tensor) -> tuple[Size, li
         if high >= (MAX_COUNT if size is None else size[i]):
             rule = "must be below 2^31; number the nodes from 0"
             if size is not None:
-                rule = f"(the rows of the features) is {size[i]}; ids must be below it"
+                hint = "(the rows of the features) " if name == "node" else ""
+                rule = f"{hint}is {size[i]}; ids must be below it"
             raise ValueError(f"edge_index has the {name} id {high}, but num_nodes {rule}")
     return size or (high + 1, high + 1), found[2 * len(ends) :]
 
@@ -102,7 +103,9 @@ def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
         if sources.dim() != 1 or sources.shape != targets.shape:
             shapes = f"{list(sources.shape)} and {list(targets.shape)}"
             raise ValueError(f"a (source, target) pair must be two vectors [E], got {shapes}")
-        return EdgeList(_edge_index(torch.stack([sources, targets])))
+        return EdgeList(
+            torch.stack([_edge_index(ids.expand(2, -1))[0] for ids in (sources, targets)])
+        )
     if is_a(adjacency, "torch_geometric.data", "Data"):
         return _from_data(adjacency, size)
     if is_a(adjacency, "torch_sparse", "SparseTensor"):
@@ -123,9 +126,8 @@ def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
 
 
 def _tensor(array: Any) -> Tensor:
-    if isinstance(array, Tensor):
-        return array
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    is_numpy = isinstance(array, np.ndarray)
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])) if is_numpy else array
 
 
 def _edge_index(edges: Tensor) -> Tensor:

@@ -26,15 +26,17 @@ class _GpuMemo(Memo):
         self._device, self._is_captured = device, torch.cuda.is_current_stream_capturing()
 
     def remember(self, key: Hashable, build: Callable[[], T]) -> T:
+        is_capturing = torch.cuda.is_current_stream_capturing()
         if key not in self:
-            if torch.cuda.is_current_stream_capturing() and not self._is_captured:
+            if is_capturing != self._is_captured:
                 return build()
             builder = torch.cuda.current_stream(self._device)
             self.setdefault(key, (build(), builder, {_torch.stream_of(self._device)}))
         value, builder, ready = self[key]
-        stream = _torch.stream_of(self._device)
-        # A capture may not wait for another stream. It need not: it begins by waiting for all.
-        if stream not in ready and not torch.cuda.is_current_stream_capturing():
+        if is_capturing:  # it may not wait for what came before it, and need not
+            is_ordered = not self._is_captured or torch.cuda.current_stream(self._device) == builder
+            return value if is_ordered else build()
+        if (stream := _torch.stream_of(self._device)) not in ready:
             current = torch.cuda.current_stream(self._device)
             current.wait_stream(builder)
             _keep_for(current, value)

@@ -56,20 +56,20 @@ def normalize(
 
     def build() -> tuple[Tensor, ...]:
         degree = graph_kernels(backend).degrees(adjacency)
-        return scales(adjacency, degree, rule, wait=wait).to(dtype).unbind()
+        return scales(adjacency, degree, rule, dtype, wait=wait).unbind()
 
     return Normalized(adjacency, rule.normalization, kept, *memo.remember((rule, dtype), build))
 
 
-def scales(adjacency: Adjacency, degree: Tensor, rule: Rule, *, wait: bool) -> Tensor:
+def scales(matrix: Adjacency, degree: Tensor, rule: Rule, dtype: torch.dtype, wait: bool) -> Tensor:
     """[4, N]: the vectors of `Normalized`, from each row's sum before loops are added."""
-    structure = adjacency.structure
+    structure, out = matrix.structure, degree.new_empty(4, len(degree), dtype=dtype)
     added: Tensor | float = 0.0 if rule.loops == "none" else rule.fill
     if structure.loops is not None and rule.loops in ("missing", "last"):
         has_loop = structure.edges[0, structure.loops].long()
         added = torch.full_like(degree, rule.fill).index_fill_(0, has_loop, 0.0)
     degree = degree + added
-    if rule.normalization is not None and adjacency.weight is not None:
+    if rule.normalization is not None and matrix.weight is not None:
         _checks.require(
             degree >= 0,
             "edge_weight gives a node a negative degree, which cannot be normalised; "
@@ -79,10 +79,10 @@ def scales(adjacency: Adjacency, degree: Tensor, rule: Rule, *, wait: bool) -> T
     inverse = degree.reciprocal_().nan_to_num_(posinf=0.0, neginf=0.0)
     if rule.normalization == "sym":
         root = inverse.sqrt()
-        return torch.stack([root, root, inverse * added, inverse])
+        return torch.stack([root, root, inverse * added, inverse], out=out)
     ones = torch.ones_like(inverse)
     row = inverse if rule.normalization == "rw" else ones
-    return torch.stack([row, ones, row * added, inverse])
+    return torch.stack([row, ones, row * added, inverse], out=out)
 
 
 def _kept(structure: Structure, dropped: Tensor, rule: Rule) -> Tensor | None:

@@ -47,11 +47,15 @@ def take_weight(
     return adjacency, copy
 
 
+def structure_of(edges: Tensor, size: Size) -> Structure | None:
+    return _structures.get((_identity(edges), size))
+
+
 def find(edges: Tensor, weight: Tensor | None, size: Size) -> Adjacency | None:
     """The matrix, if `edges` is a snapshot. `weight` is copied if it is none itself."""
     if found := _adjacencies.get((_identity(edges), _identity(weight), size)):
         return found
-    structure = _structures.get((_identity(edges), size))
+    structure = structure_of(edges, size)
     return None if structure is None else take_weight(structure, weight)[0]
 
 

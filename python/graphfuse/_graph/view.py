@@ -20,6 +20,9 @@ class GraphView(NamedTuple):
     rule: Rule
     keep_alive: Adjacency | None = None  # the op finds its layouts only while this lives
 
+    def learns_weight(self) -> bool:
+        return self.weight is not None and self.weight.requires_grad
+
 
 def as_given(
     x: Tensor,
@@ -36,10 +39,8 @@ def as_given(
     if isinstance(graph, Graph):
         if edge_weight is not None:
             raise ValueError("edge_weight was given beside a Graph; use graph.with_weights(w)")
-        view, stated = (
-            GraphView(graph._edges, graph._weight, graph._rule),
-            formats.side(graph._size),
-        )
+        view = GraphView(graph._edges, graph._weight, graph._rule)
+        stated = formats.side(graph._size)
     else:
         edges, weight, size = formats.read(graph, edge_weight, (num_nodes, num_nodes))
         view = GraphView(edges.flip(0) if reverse else edges, weight, rule)

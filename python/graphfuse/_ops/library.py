@@ -1,7 +1,7 @@
 """The one way from a call to its kernel, with autograd and torch.library where they are needed.
 
 Exported programs name the ops and their arguments, so a schema may only gain arguments, at its
-end and with defaults.
+end and with defaults. Inductor's cache on disk relies on the shapes of the outputs, so those stay.
 """
 
 import re
@@ -59,8 +59,13 @@ class Op:
                 check(*inputs)
             return _as_declared(self._run(None, inputs)[1], inputs)
 
+        def tracked(*inputs: Any) -> Any:
+            _refuse_other_modes(inputs)
+            return _as_declared(self._track(self._redispatch, None, inputs), inputs)
+
         self._name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
         _library.impl(self._name, checked, "CompositeExplicitAutograd")
+        _library.impl(self._name, tracked, "Autograd")
         self._overload = getattr(torch.ops.graphfuse, self._name).default
         torch.library.register_fake(
             self._overload, lambda *inputs: _as_declared(fake(*inputs), inputs), lib=_library
@@ -75,11 +80,12 @@ class Op:
     ) -> None:
         """`gradients(ctx, *grads)` maps those of the first `outputs` to those of the `inputs`.
 
-        `save(ctx, inputs, outputs)` sees all of both, and `ctx.binding` is forward's.
+        `save(ctx, inputs, outputs)` sees all of both. `ctx.binding` is forward's, if that was a
+        direct call. It, and whatever `save` puts in `ctx.held`, go when saved tensors do.
         """
 
         def forward(ctx: Any, run: Any, binding: Any, given: Any, extra: Any, *_: Any) -> Outputs:
-            ctx.binding, results = run(binding, given)
+            (ctx.binding, results), ctx.held = run(binding, given), None
             ctx.set_materialize_grads(False)
             save(ctx, given, results)
             extra += results[outputs:]  # past autograd, which charges for each tensor it sees
@@ -94,17 +100,12 @@ class Op:
             is_used = grads[0] is not None or grads[-1] is not None
             found = gradients(ctx, *grads) if is_used else [None] * len(inputs)
             if not _torch.is_graph_retained():
-                ctx.binding = None  # or a loss that is kept would keep the graph
+                ctx.binding = ctx.held = None  # or a loss that is kept would keep the graph
             return None, None, None, None, *found
-
-        def dispatched(*given: Any) -> Any:
-            _refuse_other_modes(given)
-            return _as_declared(self._track(self._redispatch, None, given), given)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"Graphfuse_{self._name}", (torch.autograd.Function,), methods)
         self._apply, self._differentiable = _torch.bare_apply(function), inputs
-        _library.impl(self._name, dispatched, "Autograd")
 
     def __call__(self, *inputs: Any, binding: Binding | None = None) -> Sequence[Any]:
         if binding and binding.spans_ranks:

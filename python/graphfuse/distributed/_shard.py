@@ -39,7 +39,7 @@ class Shard:
             halo = self._split(index, weight, start, stop)
             degrees = graph_kernels(_backends.name_for(self.device)).degrees
             degree = degrees(self.inner) + degrees(self.crossing)
-            self._scales = scales(self.inner, degree, rule, wait=True)
+            self._scales = scales(self.inner, degree, rule, degree.dtype, wait=True)
         self.num_halo = len(halo)
 
         # Rank r holds halo_counts[r] of our halo, and needs the next shared_counts[r] shared_rows.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import _checks
-from ..._graph.groups import Groups, groups_of
+from ..._graph.groups import ONE_GROUP, Groups, groups_of
 from ..._memory import as_matrix, empty
 from ..._precision import compute_dtype, total_dtype
 from ..library import Binding, Op, Outputs, differentiable_gradients
@@ -70,7 +70,7 @@ def _differentiate_moments(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
 
 
 def _bind_moments(*inputs: Any) -> NormBinding:
-    return NormBinding(norm_kernels(inputs[-1]), Groups())
+    return NormBinding(norm_kernels(inputs[-1]), ONE_GROUP)
 
 
 moments = Op(

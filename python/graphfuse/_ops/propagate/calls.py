@@ -58,8 +58,8 @@ def apply(
         is_stepwise, group = True, graph._group
         run = graph._runner(z, h, schedule, batch, inner)
     else:
-        learns = graph.weight is not None and graph.weight.requires_grad
-        is_stepwise = learns or schedule.dropout > 0 or (batch is not None and schedule.repels())
+        repels_by_graph = batch is not None and schedule.repels()
+        is_stepwise = graph.learns_weight() or schedule.dropout > 0 or repels_by_graph
         run = runner(z, graph, schedule, batch, batch_size, inner)
     stores = len(schedule.coefficients) - 1 if is_stepwise else 1
     if (dtype := state_dtype(storage, stores=stores, normalized=norm is not None)) != storage:
@@ -71,16 +71,12 @@ def apply(
     elif every_step and 0 not in z.shape[:-2]:  # each leading index has statistics of its own
         out = torch.stack([run(one, None, None)[0] for one in z.flatten(0, -3)]).view(z.shape)
     else:  # [B, N, D] runs as [N, B * D], since no step mixes columns
-        wide = run(_by_node(z).flatten(1), None if h is None else _by_node(h).flatten(1), None)[0]
-        out = wide.view(_by_node(z).shape).movedim(0, -2).contiguous()
+        z, h = z.movedim(-2, 0), None if h is None else h.movedim(-2, 0).flatten(1)
+        out = run(z.flatten(1), h, None)[0].view(z.shape).movedim(0, -2).contiguous()
     if last is not None:
         options = {"known": moments, "fixed": fixed, "group": group}
         out, summary = resnorm.apply(out, last, batch, batch_size, **options)
     return out if dtype == storage else out.to(storage), summary
-
-
-def _by_node(x: Tensor) -> Tensor:
-    return x.movedim(-2, 0)
 
 
 def runner(
@@ -99,10 +95,8 @@ def runner(
         check_every_step(z)
         packed = [every_step.e, every_step.gamma, every_step.eps, float(every_step.shift)]
         # torch.jit.trace runs the call again under no_grad, and wants the same op both times.
-        keep = torch.is_grad_enabled() and not torch.jit.is_tracing()
-        keep = keep and (
-            z.requires_grad or (graph.weight is not None and graph.weight.requires_grad)
-        )
+        is_tracked = torch.is_grad_enabled() and not torch.jit.is_tracing()
+        keep = is_tracked and (z.requires_grad or graph.learns_weight())
     backend = _backends.name_for(z.device)
     problem = (graph.weight, graph.edges, batch, seed, batch_size, *graph.rule, *schedule, packed)
     return lambda z, h, eps, **binding: ops.iterate(z, h, eps, keep, *problem, backend, **binding)

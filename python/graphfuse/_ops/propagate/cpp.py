@@ -63,10 +63,8 @@ def plan(
 ) -> Callable[[Tensor], Result]:
     steps, right = len(coefficients) - 1, operator.right
     if steps == 1:  # packing would cost more than one step gains
-        (constant, linear), operator = (
-            coefficients,
-            operator._replace(gain=operator.gain * coefficients[1]),
-        )
+        constant, linear = coefficients
+        operator = operator._replace(gain=operator.gain * linear)
 
         def one_step(x: Tensor) -> Result:
             sums = None if right is None else column_sums(x, right, ONE_GROUP) * linear

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ... import _checks, _torch
-from ..._graph import cache, formats
+from ..._graph import cache, formats, snapshots
 from ..._graph.groups import groups_of
 from ..._graph.normalization import Rule, normalize
 from ..._graph.view import GraphView
 from ..._memory import as_matrix
 from ..._precision import compute_dtype, total_dtype
 from ..library import Op, Outputs, differentiable_gradients
-from ..norm.kernels import Norm, NormOptions
+from ..norm.kernels import Known, NormOptions
 from ..norm.ops import per_row
 from . import passes, reference
 from .recurrence import Recurrence
@@ -85,8 +85,8 @@ def _iterate(
     out, (states, norms) = passes.stepwise(recurrence, z, h, keep=keep)
     if not keep:
         return out, None, None, None, None
-    tables = torch.cat([table for norm in norms for table in (norm.moments, norm.affine)])
-    return out, None, states, tables, torch.stack([norm.summary for norm in norms])
+    moments, summaries = [norm.moments for norm in norms], [norm.summary for norm in norms]
+    return out, None, states, torch.stack(moments), torch.stack(summaries)
 
 
 def _iterate_fake(z: Tensor, h: Any, eps: float | None, keep: bool, *inputs: Any) -> Outputs:
@@ -95,29 +95,26 @@ def _iterate_fake(z: Tensor, h: Any, eps: float | None, keep: bool, *inputs: Any
         return z.new_empty(z.shape), moments, None, None, None
     steps = len(problem.schedule.coefficients) - 1
     summaries = z.new_empty(steps, problem.batch_size, 4, dtype=total_dtype(z.device))
-    return (
-        z.new_empty(z.shape),
-        None,
-        z.new_empty(steps, *z.shape),
-        per_row(z, 5 * steps),
-        summaries,
-    )
+    moments = z.new_empty(steps, 2, z.shape[0], dtype=compute_dtype(z.dtype))
+    return z.new_empty(z.shape), None, z.new_empty(steps, *z.shape), moments, summaries
 
 
 def _backward(
     recurrence: Recurrence, grad: Tensor, separate_h: bool, for_weight: bool, *inputs: Any
 ) -> Outputs:
-    z, h, states, tables, summaries, weight = inputs[:6]
-    z, h = None if z is None else as_matrix(z), None if h is None else as_matrix(h)
+    z, h, states, moments, summaries, weight = inputs[:6]
+    z, h, grad = z if z is None else as_matrix(z), h if h is None else as_matrix(h), as_matrix(grad)
     options, history = recurrence.every_step, None
     if options is not None and states is not None and states.numel():
-        parts = tables.split([2, 3] * len(states))
-        steps = zip(parts[::2], summaries, parts[1::2], strict=True)
-        history = passes.History(states, [Norm(options, recurrence.groups, *s) for s in steps])
+        known = [
+            Known(options, recurrence.groups, *s) for s in zip(moments, summaries, strict=True)
+        ]
+        norms = [recurrence.norm_kernels.forward(grad, None, step) for step in known]
+        history = passes.History(states, norms)
     elif z is not None and recurrence.steps:  # cheaper to run again than to hold until now
         _, history = passes.stepwise(recurrence, z, h, keep=True)
     collector = WeightGradient(recurrence) if for_weight else None
-    d_z, d_h = passes.backward(recurrence, as_matrix(grad), separate_h, z, history, collector)
+    d_z, d_h = passes.backward(recurrence, grad, separate_h, z, history, collector)
     return d_z, d_h, None if collector is None else collector.result().to(weight.dtype)
 
 
@@ -127,7 +124,7 @@ def _backward_fake(grad: Tensor, separate_h: bool, for_weight: bool, *inputs: An
 
 
 # Returns Z_K, its moments if `eps` is given (never with `every_step`), and with `every_step` and
-# `keep` its History: the states, each step's moments and affine map, and the summaries.
+# `keep` its History: the states, and each step's moments and summary.
 #
 # Inductor's CUDA graphs must leave these ops out. They copy an op's inputs, and only a wait for the
 # device could tell which graph a copy of its edges belongs to.
@@ -151,15 +148,22 @@ iterate_backward = Op(
 
 
 def _save_iterate(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
-    z, h, _, _, weight, edges, batch, seed, *ctx.settings = inputs
+    z, h, _, keep, weight, edges, batch, seed, *ctx.settings = inputs
     ctx.separate_h, ctx.for_weight = h is not None, weight is not None and weight.requires_grad
-    ctx.is_linear = not ctx.for_weight and ctx.settings[-2] is None  # no `every_step`
-    nonlinear = (None,) * 5 if ctx.is_linear else (z, h, *outputs[2:])
-    ctx.save_for_backward(*nonlinear, weight, edges, batch, seed)
+    is_normed = inputs[-2] is not None and Problem.of(inputs).every_step is not None
+    ctx.is_linear = not (ctx.for_weight or is_normed)
+    # The inputs serve weights' gradients and second derivatives, neither of which spans ranks.
+    first = (None, None) if ctx.is_linear or (ctx.binding and ctx.binding.spans_ranks) else (z, h)
+    history = outputs[2:] if is_normed and keep else (None, None, None)
+    ctx.save_for_backward(*first, *history, weight, edges, batch, seed)
+    if ctx.binding is None and type(edges) is Tensor:  # the user's graph may be gone by backward
+        ctx.held = snapshots.structure_of(edges, (z.shape[0], z.shape[0]))
 
 
 def _differentiate_iterate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-    inputs = (*ctx.saved_tensors, *ctx.settings)
+    *tensors, edges, batch, seed = ctx.saved_tensors
+    # Saved-tensor hooks may hand back a copy of the edges, which has no layout.
+    inputs = (*tensors, ctx.held.edges if ctx.held else edges, batch, seed, *ctx.settings)
     if torch.is_grad_enabled() and not ctx.is_linear:
         z, h, problem = *inputs[:2], Problem.of(inputs)
 

@@ -1,13 +1,13 @@
-"""Generated stand-ins for well-known graphs, for the demo, the benchmarks and the tests.
+"""Generated stand-ins for well-known graphs, for the benchmarks and the tests.
 
 Each is an int64 edge_index: symmetric, sorted, without loops or duplicates. `scale` multiplies the
 node count and keeps the mean degree, as far as a small graph can hold it.
 """
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from graphfuse._cli.planted import planted_edges
 
 _SPECIES = (25449, 18108, 13015, 24679, 19354, 21236, 4125, 6568)  # those of ogbn-proteins
 
@@ -52,35 +52,3 @@ def _long_tailed(
     weight[hubs] = hub * weight.mean() / np.arange(1, len(hubs) + 1)  # Zipf's law at the top
     block = rng.permutation(block) if scattered else block
     return planted_edges(rng, block, weight, round(num_nodes * pairs_per_node), 0.65)
-
-
-def planted_edges(
-    rng: np.random.Generator,
-    block: NDArray[np.integer],
-    weight: NDArray[np.floating],
-    pairs: int,
-    affinity: float,
-) -> Tensor:
-    """Draw both ends by weight, the second from the first one's block with chance `affinity`."""
-    num_nodes, members = len(block), np.argsort(block, kind="stable")
-    # A node holds lottery tickets in proportion to its weight, each block's side by side.
-    shares = np.maximum(1, np.rint(weight * 32 / weight.mean())).astype(np.int64)
-    tickets = np.repeat(members.astype(np.int32), shares[members])
-    sizes = np.bincount(block, shares).astype(np.int64)
-    starts = sizes.cumsum() - sizes
-
-    first = tickets[rng.integers(len(tickets), size=pairs)].astype(np.int64)
-    inside, own = rng.random(pairs) < affinity, block[first]
-    draw = (rng.random(pairs) * np.where(inside, sizes[own], len(tickets))).astype(np.int64)
-    second = tickets[draw + np.where(inside, starts[own], 0)].astype(np.int64)
-    del inside, own, draw
-
-    distinct = first != second
-    first, second = first[distinct], second[distinct]
-    keys = np.concatenate([first * num_nodes + second, second * num_nodes + first])
-    del first, second
-    keys.sort()
-    keys = keys[np.diff(keys, prepend=-1) != 0]
-    edges = np.empty((2, len(keys)), np.int64)
-    np.divmod(keys, num_nodes, out=(edges[0], edges[1]))
-    return torch.from_numpy(edges)
