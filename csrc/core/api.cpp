@@ -36,7 +36,9 @@ Context Context::decode(int64_t rows, int64_t width, int64_t mode) {
   const int32_t dtype = mode & 15, isa = mode >> 4 & 15, threads = mode >> 8;
   require(rows >= 0 && width >= 0, "negative size");
   require(DType{dtype} <= DType::kBFloat16 && isa <= gf_best_isa(), "unknown mode");
-  return {rows, width, DType{dtype}, Isa{isa}, std::max(threads, 1)};
+  // A row of 8 floats leaves half of a 512-bit vector idle, and waking those units takes time.
+  const Isa chosen = width <= 8 ? std::min(Isa{isa}, Isa::kAvx2) : Isa{isa};
+  return {rows, width, DType{dtype}, chosen, std::max(threads, 1)};
 }
 
 }  // namespace graphfuse
