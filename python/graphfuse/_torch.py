@@ -120,7 +120,7 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def untraced_on_old_torch(function: Callable[P, T]) -> Callable[P, T]:
-    """Compiled code then calls it eagerly: Inductor 2.4 gave our ops stale inputs."""
+    """Compiled code then calls it eagerly: Inductor 2.4 got a graph wrong that it had edited."""
 
     def graphfuse_needs_torch_2_11_to_be_traced(*args: P.args, **kwargs: P.kwargs) -> T:
         return function(*args, **kwargs)  # Dynamo's error under `fullgraph` quotes the name

@@ -113,7 +113,9 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
         # Each row brings scalars of its own and float64 takes two registers: fewer of either.
         if not tuning.fit:
             elements = min(elements, 4 * columns, max(16, columns // 4))
-        rows = max(1, threads * elements // (2 if itemsize == 8 else 1) // columns)
+        elements //= 2 if itemsize == 8 else 1
+        threads = max(threads, columns // elements)  # a very wide row would spill from one warp
+        rows = max(1, threads * elements // columns)
     else:
         columns = min(_power_of_two(padded_width(width, itemsize)), tuning.widest)
         if work == "gather" or width > tuning.widest:

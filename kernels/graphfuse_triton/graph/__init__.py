@@ -18,10 +18,8 @@ def _measured(structure: Structure) -> tuple[list[Lengths], list[Csr] | None]:
 
     def build() -> tuple[list[Lengths], list[Csr] | None]:
         edges, tuning = structure.edges, runtime.tuning_on(structure.edges.device)
-        lengths, is_small = (
-            measure(edges, *structure.size, tuning),
-            edges.shape[1] < tuning.small_edges,
-        )
+        lengths = measure(edges, *structure.size, tuning)
+        is_small = edges.shape[1] < tuning.small_edges
         return lengths, None if is_small else large_layouts(edges, lengths, tuning)
 
     return structure.memo.remember("triton", build)

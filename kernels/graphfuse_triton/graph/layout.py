@@ -56,10 +56,9 @@ def measure(edges: Tensor, num_sources: int, num_targets: int, tuning: Tuning) -
         torch.sum(pieces, 1, dtype=torch.int32, out=found[1])
         longest, totals = found.tolist()
     uncut = tuning.uncut if num_edges < tuning.small_edges else 0
+    counts = [total if most >= uncut else 0 for total, most in zip(totals, longest, strict=True)]
     return [
-        Lengths(
-            degrees[i, : 1 + rows], pieces[i, : 1 + rows], piece, totals[i] * (longest[i] >= uncut)
-        )
+        Lengths(degrees[i, : 1 + rows], pieces[i, : 1 + rows], piece, counts[i])
         for i, rows in enumerate(sizes)
     ]
 
@@ -80,9 +79,8 @@ def large_layouts(edges: Tensor, lengths: list[Lengths], tuning: Tuning) -> list
         if layouts and rows.degree.equal(lengths[0].degree) and in_order.equal(layouts[0].sources):
             layouts.append(layouts[0]._replace(edge_ids=edge_ids))
         else:
-            layouts.append(
-                _csr(rows, in_order, edge_ids)._replace(row_order=_order_rows(rows, tuning))
-            )
+            row_order = _order_rows(rows, tuning)
+            layouts.append(_csr(rows, in_order, edge_ids)._replace(row_order=row_order))
     return layouts
 
 
