@@ -7,7 +7,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are imported
 
 import graphfuse as gf
-from graphfuse import _backends
+from graphfuse import _advice, _backends
 from graphfuse._ops.propagate import cpp_plan
 from support import poison_allocations
 
@@ -61,8 +61,9 @@ def force_plan(monkeypatch, cpp):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh_start():
     torch.manual_seed(0)
+    _advice._by_line.clear()
 
 
 @pytest.fixture(autouse=True)
