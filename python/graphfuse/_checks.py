@@ -25,6 +25,11 @@ def require(holds: Tensor, message: str, *, wait: bool = False) -> None:
 def features(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if type(x) is not Tensor and _is_dtensor(x):
+        raise TypeError(
+            f"{name} is a DTensor; pass this rank's rows, {name}.to_local(), and span the ranks "
+            "with FusedResNorm(process_group=...) or a graphfuse.distributed.ShardedGraph"
+        )
     if x.layout != torch.strided:
         raise TypeError(f"{name} must be dense, got {x.layout}; call .to_dense() first")
     if x.dtype not in _FEATURE_DTYPES:
@@ -37,6 +42,10 @@ def features(name: str, x: Any) -> None:
             f"{name} must have shape [N, D] or [..., N, D] with D >= 1, got {list(x.shape)}; "
             "give a single feature as [N, 1]"
         )
+
+
+def _is_dtensor(x: Tensor) -> bool:
+    return type(x).__name__ == "DTensor"  # its module is slow to import, and has moved
 
 
 def finite_weights(weight: Tensor, *, wait: bool) -> None:

@@ -57,6 +57,20 @@ def is_traced(x: Tensor) -> bool:
     return values_are_hidden() or torch.jit.is_tracing() or isinstance(x, _FakeTensor) or x.is_meta
 
 
+def is_exporting_onnx() -> bool:
+    """By either exporter. Both trace, and that is far quicker to rule out."""
+    return (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _in_onnx_export()
+
+
+def surely(condition: Any) -> bool:
+    """Whether a condition on sizes holds, without tying a compiled program to it."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
+
+
 def needs_dispatcher(inputs: Sequence[Any], tensor_positions: Sequence[int]) -> bool:
     """Whether a tracer, a mode or a kind of tensor expects to see a call as a registered op."""
     for i in tensor_positions:
@@ -106,6 +120,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def constant_when_compiled(function: Callable[P, T]) -> Callable[P, T]:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_when_compiled
+def _in_onnx_export() -> bool:
+    return torch.onnx.is_in_onnx_export()  # which Dynamo would take for False
 
 
 def untraced(function: Callable[P, T]) -> Callable[P, T]:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from .. import _checks, _torch
+from .. import _axes, _checks, _torch
 from .memo import Memo, memo_for
 
 
@@ -22,28 +22,57 @@ class Groups:
 
 
 ONE_GROUP = Groups()
+_FEW_GRAPHS = 256  # tables of this many rows cost less than a sort
 # Autograd holds a call's Groups until its backward, so the layers of one training step share them.
 _in_use: WeakValueDictionary[Hashable, Groups] = WeakValueDictionary()
 
 
-def count_graphs(x: Tensor, batch: Tensor | None, batch_size: int | None) -> int:
-    """Check the form of `batch`, and return the number of graphs."""
+def graphs_of(x: Tensor, batch: Tensor | None, batch_size: int | None) -> tuple[Tensor | None, int]:
+    """`batch` and `batch_size` for the ops, whose tables have a row for each id.
+
+    So ids that may far outnumber the nodes give way to their ranks, which need no wait for a GPU.
+    """
     if batch is None:
-        return 1
+        return None, 1
+    _check_form(x, batch)
+    num_nodes = x.shape[-2]
+    if batch_size is not None:
+        batch_size = _checks.count("batch_size", batch_size)
+    elif torch.compiler.is_compiling() or torch.jit.is_tracing():  # the ids cannot be read
+        return _ranks(batch).where(batch >= 0, -1), num_nodes
+    else:
+        batch_size = max(int(batch.max()) + 1, 1) if num_nodes else 0
+    if not _torch.surely(batch_size > _FEW_GRAPHS) or _torch.surely(batch_size <= num_nodes):
+        return batch, batch_size
+    is_valid = (batch >= 0) & (batch <= min(batch_size - 1, torch.iinfo(batch.dtype).max))
+    if not _torch.is_traced(batch):
+        _checks.require(is_valid, _outside(batch_size))
+    return _ranks(batch).where(is_valid, -1), num_nodes
+
+
+def _ranks(batch: Tensor) -> Tensor:
+    ids, order = batch.sort()
+    is_new = ids != torch.cat([ids[:1], ids[:-1]])
+    return order.scatter(0, order, is_new.long().cumsum(0))
+
+
+def _outside(batch_size: int) -> str:
+    return (
+        f"batch has an id outside [0, batch_size) with batch_size = {batch_size}; "
+        "pass the number of graphs as batch_size, and leave batch unchanged until backward"
+    )
+
+
+def _check_form(x: Tensor, batch: Tensor) -> None:
     if not isinstance(batch, Tensor) or batch.dtype not in _checks.INDEX_DTYPES:
         got = batch.dtype if isinstance(batch, Tensor) else type(batch).__name__
         raise TypeError(f"batch must be an int32 or int64 tensor, got {got}")
     if batch.shape != (x.shape[-2],):
         raise ValueError(
             f"batch must have one id for each of the {x.shape[-2]} nodes, "
-            f"got shape {list(batch.shape)}"
+            f"got shape {list(batch.shape)}" + (f"; {_axes.advice(x)}" if x.dim() > 2 else "")
         )
     _checks.same_device("batch", batch, "the features", x)
-    if batch_size is not None:
-        return _checks.count("batch_size", batch_size)
-    if torch.compiler.is_compiling() or len(batch) == 0:
-        return x.shape[-2]  # the ids cannot be read while tracing, so allow a graph per node
-    return max(int(batch.max()) + 1, 1)
 
 
 def groups_of(x: Tensor, batch: Tensor | None, batch_size: int) -> Groups:
@@ -56,7 +85,8 @@ def groups_of(x: Tensor, batch: Tensor | None, batch_size: int) -> Groups:
             return ONE_GROUP
         return Groups(torch.arange(copies * num_nodes, device=x.device) // num_nodes, copies)
 
-    count_graphs(x, batch, batch_size)
+    _check_form(x, batch)
+    _checks.count("batch_size", batch_size)
     version = _torch.version_of(batch)
     key = (id(batch), version, batch_size, copies, _torch.stream_of(batch.device))
     groups = None if version is None else _in_use.get(key)
@@ -66,9 +96,5 @@ def groups_of(x: Tensor, batch: Tensor | None, batch_size: int) -> Groups:
         if copies > 1:
             ids = (torch.arange(copies, device=x.device)[:, None] * batch_size + ids).flatten()
         groups = _in_use[key] = Groups(ids.contiguous(), copies * batch_size, batch)
-    _checks.require(
-        (ids[:num_nodes] == batch) & (batch_size > 0),
-        f"batch has an id outside [0, batch_size) with batch_size = {batch_size}; "
-        "pass the number of graphs as batch_size, and leave batch unchanged until backward",
-    )
+    _checks.require((ids[:num_nodes] == batch) & (batch_size > 0), _outside(batch_size))
     return groups

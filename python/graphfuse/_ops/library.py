@@ -51,6 +51,7 @@ class Op:
         arguments = re.split(r"[()]", schema)[1].split(", ")
         self._tensors = [i for i, argument in enumerate(arguments) if argument.startswith("Tensor")]
         self._differentiable: Sequence[int] = ()
+        self._for_onnx: Callable[..., Outputs] | None = None
 
         def checked(*inputs: Any) -> Any:
             hint = " (an exported program keeps the back end that it was exported with)"
@@ -107,10 +108,18 @@ class Op:
         function: Any = type(f"Graphfuse_{self._name}", (torch.autograd.Function,), methods)
         self._apply, self._differentiable = _torch.bare_apply(function), inputs
 
+    def define_for_onnx(self, formula: Callable[..., Outputs]) -> None:
+        """ONNX has no such op, so its exporters record `formula(*inputs)`, in plain PyTorch."""
+        self._for_onnx = formula
+
     def __call__(self, *inputs: Any, binding: Binding | None = None) -> Sequence[Any]:
         if binding and binding.spans_ranks:
             _refuse_other_modes(inputs)
+            if torch.jit.is_tracing() or _torch.is_exporting_onnx():
+                raise RuntimeError("a trace cannot record a ShardedGraph or a process_group")
         elif torch.compiler.is_compiling() or _torch.needs_dispatcher(inputs, self._tensors):
+            if self._for_onnx is not None and _torch.is_exporting_onnx():
+                return self._for_onnx(*inputs)
             return _as_tuple(self._overload(*inputs))
         return self._track(self._run, binding, inputs)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import _backends, _checks, _torch
-from ..._graph.groups import count_graphs
+from ... import _axes, _backends, _checks, _fx, _torch
+from ..._graph.groups import graphs_of
 from ..._public import public
 from . import ops
 from .kernels import NormOptions
@@ -39,21 +39,23 @@ def _moments(x: Tensor, eps: float) -> Tensor:
 
 
 @public()
-def node_stats(x: Tensor, *, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
+@_fx.leaf
+def node_stats(x: Tensor, *, eps: float = 1e-5, node_dim: int = -2) -> tuple[Tensor, Tensor]:
     """Each node's mean and NStd = sqrt(biased variance + eps) over its features.
 
-    `x` is [..., N, D], and both results are [..., N] in its dtype.
+    `x` is [..., N, D], and both results are [..., N] in its dtype. `node_dim` is as in `resnorm`.
 
     >>> gf.node_stats(torch.tensor([[1.0, 3.0]]), eps=0)
     (tensor([2.]), tensor([1.]))
     """
-    _checks.features("x", x)
+    x = _axes.as_rows("x", x, node_dim)
     mean, nstd = _moments(x, _checks.non_negative("eps", eps)).view(2, *x.shape[:-1])
     # Copies, so that changing a result in place leaves what backward saved alone.
     return mean.to(x.dtype, copy=True), nstd.to(x.dtype, copy=True)
 
 
 @public()
+@_fx.leaf
 def resnorm(
     x: Tensor,
     batch: Tensor | None = None,
@@ -63,6 +65,7 @@ def resnorm(
     gamma: float = 0.5,
     eps: float = 1e-5,
     shift: bool = True,
+    node_dim: int = -2,
 ) -> Tensor:
     """y_i = (x_i - (1 - s_i / max(s)) * m_i) * avg(s)^gamma / s_i^(e + gamma), like x in shape.
 
@@ -72,10 +75,12 @@ def resnorm(
         batch_size: the number of graphs, which spares a GPU the wait for `batch.max()`.
         e, gamma: the exponents, in [0, 1].
         shift: False drops the term in m.
+        node_dim: the axis of the nodes. All axes after it hold one node's features.
 
     >>> gf.resnorm(torch.randn(5, 16), torch.tensor([0, 0, 1, 1, 1]), 2).shape
     torch.Size([5, 16])
     """
-    _checks.features("x", x)
+    rows = _axes.as_rows("x", x, node_dim)
+    _axes.warn_of_heads(x, node_dim, batch)
     options = NormOptions.of(e, gamma, eps, shift)
-    return apply(x, options, batch, count_graphs(x, batch, batch_size))[0]
+    return _axes.shaped_like(x, apply(rows, options, *graphs_of(rows, batch, batch_size))[0])

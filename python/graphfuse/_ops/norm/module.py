@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ... import _checks
-from ..._graph.groups import count_graphs
+from ... import _axes, _checks, _fx
+from ..._graph.groups import graphs_of
+from ..._precision import compute_dtype
 from ..._public import FusedModule, public
 from .functions import apply
 from .kernels import NormOptions
@@ -22,7 +23,7 @@ class FusedResNorm(FusedModule):
     """`graphfuse.resnorm` as a module. It has no learnable parameters.
 
     Args:
-        in_channels: the width D. If given, it is checked.
+        in_channels: the width D, over all axes after `node_dim`. If given, it is checked.
         track_running_stats: keep running averages of avg(NStd) and max(NStd) while training and
             use them in evaluation, so that a node's result does not depend on its mini-batch.
         momentum: the weight of each new batch in those averages. The first batch sets them.
@@ -37,6 +38,7 @@ class FusedResNorm(FusedModule):
     running_max_nstd: Tensor
     num_batches_tracked: Tensor
     _group: "NormGroup | None" = None
+    node_dim = -2  # for pickles that predate it
 
     def __init__(
         self,
@@ -46,6 +48,7 @@ class FusedResNorm(FusedModule):
         gamma: float = 0.5,
         eps: float = 1e-5,
         shift: bool = True,
+        node_dim: int = -2,
         track_running_stats: bool = False,
         momentum: float = 0.1,
         process_group: "ProcessGroup | None" = None,
@@ -55,6 +58,7 @@ class FusedResNorm(FusedModule):
             None if in_channels is None else _checks.count("in_channels", in_channels)
         )
         self.e, self.gamma, self.eps, self.shift = NormOptions.of(e, gamma, eps, shift)
+        self.node_dim = _axes.checked(node_dim)
         self.track_running_stats = track_running_stats
         self.momentum = _checks.fraction("momentum", momentum)
         self.process_group = process_group
@@ -83,19 +87,24 @@ class FusedResNorm(FusedModule):
             self.running_max_nstd.fill_(1)
             self.num_batches_tracked.zero_()
 
+    @_fx.leaf
     def forward(
         self, x: Tensor, batch: Tensor | None = None, batch_size: int | None = None
     ) -> Tensor:
-        options = self._options_for(x, batch)
-        batch_size = count_graphs(x, batch, batch_size)
-        out, summary = apply(x, options, batch, batch_size, fixed=self._fixed(), group=self._group)
+        rows = _axes.as_rows("x", x, self.node_dim)
+        options = self._options_for(rows, batch)
+        _axes.warn_of_heads(x, self.node_dim, batch)
+        graphs = graphs_of(rows, batch, batch_size)
+        out, summary = apply(rows, options, *graphs, fixed=self._fixed(), group=self._group)
         self._track(summary)
-        return out
+        return _axes.shaped_like(x, out)
 
     def _options_for(self, x: Tensor, batch: Tensor | None) -> NormOptions:
-        _checks.features("x", x)
         if self.in_channels is not None and x.shape[-1] != self.in_channels:
-            raise ValueError(f"x has width {x.shape[-1]}, but in_channels is {self.in_channels}")
+            raise ValueError(
+                f"x has {x.shape[-1]} features per node, but in_channels is {self.in_channels}"
+                + (f"; {_axes.advice(x)}" if x.dim() > 2 else "")
+            )
         if self._group is not None and batch is not None:
             raise ValueError(
                 "process_group makes the rows of all ranks one graph, but batch asks for "
@@ -113,7 +122,8 @@ class FusedResNorm(FusedModule):
     def _fixed(self) -> Tensor | None:
         if self.training or not self.track_running_stats:
             return None
-        return torch.stack([self.running_avg_nstd, self.running_max_nstd])
+        wide = compute_dtype(self.running_avg_nstd.dtype)  # autocast stacks only its own 16 bits
+        return torch.stack([self.running_avg_nstd.to(wide), self.running_max_nstd.to(wide)])
 
     def _track(self, summary: Tensor | None) -> None:
         if summary is None or not (self.training and self.track_running_stats):
@@ -129,5 +139,6 @@ class FusedResNorm(FusedModule):
 
     def extra_repr(self) -> str:
         width = "" if self.in_channels is None else f"{self.in_channels}, "
-        tracked = ", track_running_stats=True" if self.track_running_stats else ""
-        return f"{width}e={self.e}, gamma={self.gamma}, eps={self.eps}, shift={self.shift}{tracked}"
+        rest = "" if self.node_dim == -2 else f", node_dim={self.node_dim}"
+        rest += ", track_running_stats=True" if self.track_running_stats else ""
+        return f"{width}e={self.e}, gamma={self.gamma}, eps={self.eps}, shift={self.shift}{rest}"

@@ -55,6 +55,10 @@ def _moments_backward(
     return (out,)
 
 
+def _moments_formula(x: Tensor, eps: float) -> Tensor:
+    return torch.stack(reference.moments(x, eps)).flatten(1)
+
+
 def _save_moments(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
     x, ctx.eps, ctx.backend = inputs
     ctx.save_for_backward(x, *outputs)
@@ -63,9 +67,7 @@ def _save_moments(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
 def _differentiate_moments(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     x, saved = ctx.saved_tensors
     if torch.is_grad_enabled():
-        return differentiable_gradients(
-            lambda x: torch.stack(reference.moments(x, ctx.eps)).flatten(1), [x], grad
-        )
+        return differentiable_gradients(lambda x: _moments_formula(x, ctx.eps), [x], grad)
     return moments_backward(x, grad, saved, ctx.backend)
 
 
@@ -87,6 +89,7 @@ moments_backward = Op(
     _like_first,
 )
 moments.define_gradient(_save_moments, _differentiate_moments)
+moments.define_for_onnx(lambda x, eps, _: (_moments_formula(x, eps),))
 
 
 def _resnorm(bound: NormBinding, x: Tensor, known: Any, fixed: Any, *rest: Any) -> Outputs:
@@ -130,6 +133,12 @@ def _differentiate_resnorm(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     return resnorm_backward(x, grad, *rest, binding=ctx.binding)
 
 
+def _resnorm_for_onnx(x: Tensor, _: Any, fixed: Any, batch: Any, *settings: Any) -> Outputs:
+    batch_size, e, gamma, eps, shift, _ = settings
+    out = reference.formula(x, batch, batch_size, NormOptions(e, gamma, eps, shift), fixed)
+    return out, None, None, None
+
+
 def _bind(x: Tensor, *inputs: Any) -> NormBinding:
     batch, batch_size, *_, backend = inputs[-7:]
     return NormBinding(norm_kernels(backend), groups_of(x, batch, batch_size))
@@ -156,3 +165,4 @@ resnorm_backward = Op(
     _like_first,
 )
 resnorm.define_gradient(_save_resnorm, _differentiate_resnorm)
+resnorm.define_for_onnx(_resnorm_for_onnx)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ... import _checks
-from ..._graph.groups import count_graphs, groups_of
+from ... import _axes, _checks, _fx
+from ..._graph.groups import graphs_of, groups_of
 from ..._precision import compute_dtype
 from ..._public import public
 from .kernels import NormOptions
@@ -38,25 +38,32 @@ def over_graph(x: Tensor, batch: Tensor | None, size: int, how: str) -> Tensor:
         return getattr(x, how)(-2, keepdim=True)
     index = batch.long()[:, None].expand_as(x)
     table = x.new_zeros(*x.shape[:-2], size, x.shape[-1])
-    return table.scatter_reduce(-2, index, x, how, include_self=False).gather(-2, index)
+    if how == "amax":  # not include_self=False, and no "mean": ONNX has neither
+        return (table - torch.inf).scatter_reduce(-2, index, x, how).gather(-2, index)
+    sums = table.scatter_add(-2, index, x).gather(-2, index)
+    return (
+        sums if how == "sum" else sums / over_graph(torch.ones_like(x[..., :1]), batch, size, "sum")
+    )
 
 
-def checked_batch_size(x: Tensor, batch: Tensor | None, batch_size: int | None) -> int:
-    batch_size = count_graphs(x, batch, batch_size)
-    if batch is not None and not torch.compiler.is_compiling():
-        groups_of(x, batch, batch_size)
-    return batch_size
+def checked_graphs(x: Tensor, batch: Tensor | None, size: int | None) -> tuple[Tensor | None, int]:
+    batch, size = graphs_of(x, batch, size)
+    if batch is not None and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        groups_of(x, batch, size)
+    return batch, size
 
 
 @public("graphfuse.reference")
-def node_stats(x: Tensor, *, eps: float = 1e-5) -> tuple[Tensor, Tensor]:
+@_fx.leaf
+def node_stats(x: Tensor, *, eps: float = 1e-5, node_dim: int = -2) -> tuple[Tensor, Tensor]:
     """See `graphfuse.node_stats`."""
-    _checks.features("x", x)
+    x = _axes.as_rows("x", x, node_dim)
     mean, nstd = moments(x, _checks.non_negative("eps", eps))
     return mean[..., 0].to(x.dtype), nstd[..., 0].to(x.dtype)
 
 
 @public("graphfuse.reference")
+@_fx.leaf
 def resnorm(
     x: Tensor,
     batch: Tensor | None = None,
@@ -66,8 +73,10 @@ def resnorm(
     gamma: float = 0.5,
     eps: float = 1e-5,
     shift: bool = True,
+    node_dim: int = -2,
 ) -> Tensor:
     """See `graphfuse.resnorm`."""
-    _checks.features("x", x)
+    rows = _axes.as_rows("x", x, node_dim)
+    _axes.warn_of_heads(x, node_dim, batch)
     options = NormOptions.of(e, gamma, eps, shift)
-    return formula(x, batch, checked_batch_size(x, batch, batch_size), options)
+    return _axes.shaped_like(x, formula(rows, *checked_graphs(rows, batch, batch_size), options))

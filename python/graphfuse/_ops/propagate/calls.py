@@ -13,6 +13,7 @@ from ..._precision import state_dtype
 from ..norm import functions as resnorm
 from ..norm.kernels import NormOptions
 from . import ops
+from .arguments import blame_axis
 from .schedule import Schedule, check_every_step
 
 Run = Callable[[Tensor, Tensor | None, float | None], Sequence[Tensor]]  # as `ops.iterate` begins
@@ -29,7 +30,10 @@ def graph_for(
     x: Tensor, graph: Any, edge_weight: Tensor | None = None, rule: Rule = DEFAULT_RULE
 ) -> GraphView | Sharded:
     if not isinstance(graph, Sharded):
-        return laid_out(x, graph, edge_weight, rule)
+        try:
+            return laid_out(x, graph, edge_weight, rule)
+        except ValueError as error:
+            raise blame_axis(error, x) from None
     if edge_weight is not None:
         raise ValueError("edge_weight was given beside a ShardedGraph; build the graph with it")
     return graph

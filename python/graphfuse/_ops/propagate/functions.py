@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import _checks
-from ..._graph.groups import count_graphs
+from ... import _axes, _fx
+from ..._graph.groups import graphs_of
 from ..._public import public
 from ..norm.kernels import NormOptions
 from .calls import apply, graph_for
@@ -14,6 +14,7 @@ from .schedule import Schedule, check_pair
 
 
 @public()
+@_fx.leaf
 def gcn_plus_step(
     z: Tensor,
     h: Tensor,
@@ -22,6 +23,7 @@ def gcn_plus_step(
     alpha: float = 9.0,
     beta: float = 0.0,
     repulsion: float | None = None,
+    node_dim: int = -2,
 ) -> Tensor:
     """((alpha + beta) P z + beta N (z - column_mean(z)) / deg + h) / (1 + alpha + beta).
 
@@ -32,11 +34,13 @@ def gcn_plus_step(
     tensor([1.0000, 3.0000])
     """
     check_pair(z, h)
+    rows, start = _axes.as_rows("z", z, node_dim), _axes.as_rows("h", h, node_dim)
     schedule = Schedule.gcn_plus(1, alpha, beta, repulsion)
-    return apply(z, graph_for(z, graph), schedule, h=h)[0]
+    return _axes.shaped_like(z, apply(rows, graph_for(rows, graph), schedule, h=start)[0])
 
 
 @public()
+@_fx.leaf
 def gcn_plus(
     h: Tensor,
     graph: Any,
@@ -47,6 +51,7 @@ def gcn_plus(
     repulsion: float | None = None,
     batch: Tensor | None = None,
     batch_size: int | None = None,
+    node_dim: int = -2,
 ) -> Tensor:
     """K rounds of `gcn_plus_step` from z = h, in memory that does not grow with K.
 
@@ -56,17 +61,19 @@ def gcn_plus(
         alpha: the smoothing weight. At beta = 0 this is APPNP with teleport 1 / (1 + alpha).
         beta, repulsion: one of them: beta in [0, 1/N), or repulsion = beta * N in [0, 1).
         batch, batch_size: as in `resnorm`. N and the column mean are then per graph.
+        node_dim: the axis of the nodes, as in `resnorm`.
 
     >>> gf.gcn_plus(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]]), K=10).shape
     torch.Size([3, 16])
     """
-    _checks.features("h", h)
+    rows = _axes.as_rows("h", h, node_dim)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
-    batch_size = count_graphs(h, batch, batch_size)
-    return apply(h, graph_for(h, graph), schedule, batch, batch_size)[0]
+    graphs = graphs_of(rows, batch, batch_size)
+    return _axes.shaped_like(h, apply(rows, graph_for(rows, graph), schedule, *graphs)[0])
 
 
 @public()
+@_fx.leaf
 def gcn_plus_resnorm(
     h: Tensor,
     graph: Any,
@@ -82,6 +89,7 @@ def gcn_plus_resnorm(
     eps: float = 1e-5,
     shift: bool = True,
     every_step: bool = False,
+    node_dim: int = -2,
 ) -> Tensor:
     """`gcn_plus` with `resnorm` after the last step, or with `every_step` after each one.
 
@@ -92,16 +100,20 @@ def gcn_plus_resnorm(
     >>> gf.gcn_plus_resnorm(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]]), K=10).shape
     torch.Size([3, 16])
     """
-    _checks.features("h", h)
+    rows = _axes.as_rows("h", h, node_dim)
     options = NormOptions.of(e, gamma, eps, shift)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
-    batch_size = count_graphs(h, batch, batch_size)
-    view = graph_for(h, graph)
-    return apply(h, view, schedule, batch, batch_size, norm=options, every_step=every_step)[0]
+    graphs = graphs_of(rows, batch, batch_size)
+    view = graph_for(rows, graph)
+    out, _ = apply(rows, view, schedule, *graphs, norm=options, every_step=every_step)
+    return _axes.shaped_like(h, out)
 
 
 @public()
-def propagate(x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0)) -> Tensor:
+@_fx.leaf
+def propagate(
+    x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0), *, node_dim: int = -2
+) -> Tensor:
     """sum_k coefficients[k] * P^k x, where P is the graph's normalised adjacency.
 
     `x` and the result are [..., N, D]. `graph` is a Graph, or anything that Graph accepts.
@@ -109,6 +121,6 @@ def propagate(x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0))
     >>> gf.propagate(torch.tensor([[0.0], [4.0]]), torch.tensor([[0, 1], [1, 0]])).flatten()
     tensor([2.0000, 2.0000])
     """
-    _checks.features("x", x)
+    rows = _axes.as_rows("x", x, node_dim)
     schedule = Schedule.polynomial(coefficients)
-    return apply(x, graph_for(x, graph), schedule)[0]
+    return _axes.shaped_like(x, apply(rows, graph_for(rows, graph), schedule)[0])

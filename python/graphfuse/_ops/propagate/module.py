@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import _checks
-from ..._graph.groups import count_graphs
+from ... import _axes, _fx
+from ..._graph.groups import graphs_of
 from ..._graph.normalization import Rule
 from ..._public import FusedModule, public
 from ..norm.module import FusedResNorm
@@ -23,11 +23,14 @@ class FusedGCNPlus(FusedModule):
         norm: a FusedResNorm, applied after the last step, or with `every_step` after each one.
         normalization, self_loops: as in Graph. A Graph passed to `forward` keeps its own.
         dropout: in training, the chance that an entry of P is dropped, drawn anew at each step.
+        node_dim: the axis of the nodes, for `norm` too.
 
     >>> layer = gf.FusedGCNPlus(K=10, norm=gf.FusedResNorm())
     >>> layer(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
     torch.Size([3, 16])
     """
+
+    node_dim = -2  # for pickles that predate it
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class FusedGCNPlus(FusedModule):
         normalization: str | None = "sym",
         self_loops: bool = True,
         dropout: float = 0.0,
+        node_dim: int = -2,
     ) -> None:
         super().__init__()
         schedule = Schedule.gcn_plus(K, alpha, beta, repulsion, dropout)
@@ -60,11 +64,13 @@ class FusedGCNPlus(FusedModule):
         self.K, self.alpha, self.beta, self.repulsion = K, alpha, beta, repulsion
         self.norm, self.every_step, self.dropout = norm, every_step, dropout
         self.normalization, self.self_loops = normalization, self_loops
+        self.node_dim = _axes.checked(node_dim)
 
     def reset_parameters(self) -> None:
         if self.norm is not None:
             self.norm.reset_parameters()
 
+    @_fx.leaf
     def forward(
         self,
         x: Tensor,
@@ -74,22 +80,28 @@ class FusedGCNPlus(FusedModule):
         batch_size: int | None = None,
     ) -> Tensor:
         """`edge_index` is a Graph, a ShardedGraph, or anything that Graph accepts."""
-        _checks.features("x", x)
+        rows = _axes.as_rows("x", x, self.node_dim)
         dropout = self.dropout if self.training else 0.0
         schedule = Schedule.gcn_plus(self.K, self.alpha, self.beta, self.repulsion, dropout)
-        batch_size = count_graphs(x, batch, batch_size)
-        graph = graph_for(x, edge_index, edge_weight, Rule.of(self.normalization, self.self_loops))
-        call, norm = (x, graph, schedule, batch, batch_size), self.norm
+        graphs = graphs_of(rows, batch, batch_size)
+        rule = Rule.of(self.normalization, self.self_loops)
+        graph = graph_for(rows, edge_index, edge_weight, rule)
+        call, norm = (rows, graph, schedule, *graphs), self.norm
         if norm is None:
-            return apply(*call)[0]
-        options, group = norm._options_for(x, batch), norm._group
+            return _axes.shaped_like(x, apply(*call)[0])
+        if norm.node_dim not in (-2, rows.dim() - 2, rows.dim() - 2 - x.dim()):
+            raise ValueError(
+                f"norm has node_dim={norm.node_dim}, but this layer has node_dim={self.node_dim}, "
+                f"another axis of shape {list(x.shape)}; pass node_dim to FusedGCNPlus"
+            )
+        options, group = norm._options_for(rows, batch), norm._group
         if group is not None:
             group.check_graph(graph, self.every_step)
         out, summary = apply(
             *call, norm=options, every_step=self.every_step, fixed=norm._fixed(), group=group
         )
         norm._track(summary)
-        return out
+        return _axes.shaped_like(x, out)
 
     def extra_repr(self) -> str:
         push = f"beta={self.beta}" if self.repulsion is None else f"repulsion={self.repulsion}"
@@ -97,4 +109,5 @@ class FusedGCNPlus(FusedModule):
             f"K={self.K}, alpha={self.alpha} (teleport {1 / (1 + self.alpha):.4g}), {push}, "
             f"every_step={self.every_step}, normalization={self.normalization!r}, "
             f"self_loops={self.self_loops}, dropout={self.dropout}"
+            + ("" if self.node_dim == -2 else f", node_dim={self.node_dim}")
         )

@@ -147,6 +147,22 @@ iterate_backward = Op(
 )
 
 
+def _formula(z: Tensor, h: Tensor | None, problem: Problem, scales: Any) -> Tensor:
+    weight, edges, batch, _, batch_size, rule, schedule, options, _ = problem
+    graph, h = GraphView(edges, weight, rule), z if h is None else h
+    return reference.formula(z, h, graph, schedule, batch, batch_size, options, scales)
+
+
+def _iterate_for_onnx(z: Tensor, h: Tensor | None, *inputs: Any) -> Outputs:
+    problem = Problem.of(inputs)
+
+    def scales(_: int) -> Tensor:
+        entries = z.new_ones(problem.edges.shape[1] + z.shape[0])
+        return torch.dropout(entries, problem.schedule.dropout, train=True)
+
+    return _formula(z, h, problem, None if problem.seed is None else scales), *[None] * 4
+
+
 def _save_iterate(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
     z, h, _, keep, weight, edges, batch, seed, *ctx.settings = inputs
     ctx.separate_h, ctx.for_weight = h is not None, weight is not None and weight.requires_grad
@@ -172,10 +188,8 @@ def _differentiate_iterate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
                 return torch.cat((ctx.binding or _bind(z, *inputs)).dropout_scales(step))
 
         def formula(z: Tensor, h: Tensor | None, weight: Tensor | None) -> Tensor:
-            _, edges, batch, seed, batch_size, rule, schedule, options, _ = problem
-            graph, h = GraphView(edges, weight, rule), z if h is None else h
             scales = None if seed is None or len(z) == 0 else dropout_scales
-            return reference.formula(z, h, graph, schedule, batch, batch_size, options, scales)
+            return _formula(z, h, problem._replace(weight=weight), scales)
 
         d_z, d_h, d_weight = differentiable_gradients(formula, [z, h, problem.weight], grad)
     else:
@@ -202,6 +216,7 @@ def _differentiate_adjoint(ctx: Any, z: Any, h: Any) -> Sequence[Tensor | None]:
 
 
 iterate.define_gradient(_save_iterate, _differentiate_iterate, inputs=(0, 1, 4))
+iterate.define_for_onnx(_iterate_for_onnx)
 iterate_backward.define_gradient(
     _save_adjoint, _differentiate_adjoint, inputs=(0, 3, 4, 8), outputs=2
 )

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _checks
+from ... import _axes, _fx
 from ..._graph import formats
 from ..._graph.view import GraphView, as_given
 from ..._precision import compute_dtype
 from ..._public import public
 from ..norm import reference as resnorm
 from ..norm.kernels import NormOptions
+from .arguments import blame_axis
 from .schedule import Schedule, check_every_step, check_pair
 
 
@@ -43,8 +44,8 @@ def formula(
     *gains, start = schedule.coefficients
     z = start * z
     for step, gain in enumerate(reversed(gains)):
-        values = entries if dropout_scales is None else entries * dropout_scales(step)[present]
-        messages = values[:, None] * z.index_select(-2, source)
+        values = entries if dropout_scales is None else entries * dropout_scales(step)
+        messages = values[:, None] * z.index_select(-2, source).where(present[:, None], 0)
         new = torch.zeros_like(z).scatter_add(-2, target[:, None].expand_as(messages), messages)
         if alpha is not None:
             new = (alpha + beta) * new
@@ -60,23 +61,26 @@ def formula(
 
 
 def _propagation_matrix(graph: GraphView, num_nodes: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """P as (source, target, which of the E edges and N added loops it has, values), and deg."""
+    """For the E edges and N added loops: source, target, whether P has it, its value. And deg."""
     (source, target), (normalization, loops, fill) = graph.edges.long(), graph.rule
-    nodes, edge_ids = (torch.arange(n, device=source.device) for n in (num_nodes, len(source)))
+    nodes, edge_ids = (torch.arange(n, device=source.device) for n in (num_nodes, *source.shape))
     is_loop = source == target
     last_loop = torch.full_like(nodes, -1).scatter_reduce(
         0, source, edge_ids.where(is_loop, -1), "amax"
     )
     kept = torch.ones_like(is_loop)
     if loops in ("last", "replace"):
-        kept = ~is_loop | ((last_loop[source] == edge_ids) & (loops == "last"))
-    added = ((last_loop < 0) | (loops in ("replace", "add"))) & (loops != "none")
+        kept = ~is_loop | (last_loop[source] == edge_ids) if loops == "last" else ~is_loop
+    added = last_loop < 0
+    if loops not in ("missing", "last"):
+        added = nodes < 0 if loops == "none" else nodes >= 0
     present = torch.cat([kept, added])
 
     weight = torch.ones_like(source) if graph.weight is None else graph.weight
-    weight = torch.cat([weight.to(dtype), torch.full_like(nodes, fill, dtype=dtype)])[present]
-    source, target = torch.cat([source, nodes])[present], torch.cat([target, nodes])[present]
-    degree = weight.new_zeros(num_nodes).index_add(0, target, weight)
+    weight = torch.cat([weight.to(dtype), torch.full_like(nodes, fill, dtype=dtype)])
+    weight = weight.where(present, 0)  # not selected, so that no shape depends on values
+    source, target = torch.cat([source, nodes]), torch.cat([target, nodes])
+    degree = weight.new_zeros(num_nodes).scatter_add(0, target, weight)
     if normalization == "sym":
         scale = _inverse_power(degree, 0.5)
         weight = scale[target] * weight * scale[source]
@@ -91,6 +95,7 @@ def _inverse_power(degree: Tensor, power: float) -> Tensor:
 
 
 @public("graphfuse.reference")
+@_fx.leaf
 def gcn_plus_step(
     z: Tensor,
     h: Tensor,
@@ -99,13 +104,17 @@ def gcn_plus_step(
     alpha: float = 9.0,
     beta: float = 0.0,
     repulsion: float | None = None,
+    node_dim: int = -2,
 ) -> Tensor:
     """See `graphfuse.gcn_plus_step`."""
     check_pair(z, h)
-    return _iterate(z, h, graph, Schedule.gcn_plus(1, alpha, beta, repulsion))
+    rows, start = _axes.as_rows("z", z, node_dim), _axes.as_rows("h", h, node_dim)
+    schedule = Schedule.gcn_plus(1, alpha, beta, repulsion)
+    return _axes.shaped_like(z, _iterate(rows, start, graph, schedule))
 
 
 @public("graphfuse.reference")
+@_fx.leaf
 def gcn_plus(
     h: Tensor,
     graph: Any,
@@ -116,13 +125,16 @@ def gcn_plus(
     repulsion: float | None = None,
     batch: Tensor | None = None,
     batch_size: int | None = None,
+    node_dim: int = -2,
 ) -> Tensor:
     """See `graphfuse.gcn_plus`."""
-    _checks.features("h", h)
-    return _iterate(h, h, graph, Schedule.gcn_plus(K, alpha, beta, repulsion), batch, batch_size)
+    rows = _axes.as_rows("h", h, node_dim)
+    schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
+    return _axes.shaped_like(h, _iterate(rows, rows, graph, schedule, batch, batch_size))
 
 
 @public("graphfuse.reference")
+@_fx.leaf
 def gcn_plus_resnorm(
     h: Tensor,
     graph: Any,
@@ -138,24 +150,29 @@ def gcn_plus_resnorm(
     eps: float = 1e-5,
     shift: bool = True,
     every_step: bool = False,
+    node_dim: int = -2,
 ) -> Tensor:
     """See `graphfuse.gcn_plus_resnorm`."""
-    _checks.features("h", h)
+    rows = _axes.as_rows("h", h, node_dim)
     options = NormOptions.of(e, gamma, eps, shift)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
     if every_step:
-        check_every_step(h)
-        return _iterate(h, h, graph, schedule, batch, batch_size, options)
-    wide = h.to(compute_dtype(h.dtype))
-    z = _iterate(wide, wide, graph, schedule, batch, batch_size)
-    return resnorm.resnorm(z, batch, batch_size, **options._asdict()).to(h.dtype)
+        check_every_step(rows)
+    wide = rows.to(compute_dtype(h.dtype))
+    z = _iterate(wide, wide, graph, schedule, batch, batch_size, options if every_step else None)
+    if not every_step:
+        z = resnorm.formula(z, *resnorm.checked_graphs(z, batch, batch_size), options)
+    return _axes.shaped_like(h, z.to(h.dtype))
 
 
 @public("graphfuse.reference")
-def propagate(x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0)) -> Tensor:
+@_fx.leaf
+def propagate(
+    x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0), *, node_dim: int = -2
+) -> Tensor:
     """See `graphfuse.propagate`."""
-    _checks.features("x", x)
-    return _iterate(x, x, graph, Schedule.polynomial(coefficients))
+    rows = _axes.as_rows("x", x, node_dim)
+    return _axes.shaped_like(x, _iterate(rows, rows, graph, Schedule.polynomial(coefficients)))
 
 
 def _iterate(
@@ -167,11 +184,16 @@ def _iterate(
     batch_size: int | None = None,
     norm: NormOptions | None = None,
 ) -> Tensor:
-    edges = as_given(z, graph)
+    has_values = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    try:
+        edges = as_given(z, graph)
+        if has_values:
+            formats.check_ids(edges.edges, (z.shape[-2], z.shape[-2]))
+    except ValueError as error:
+        raise blame_axis(error, z) from None
     schedule.check_normalization(edges.rule.normalization)
-    batch_size = resnorm.checked_batch_size(z, batch, batch_size)
-    if not torch.compiler.is_compiling():
-        formats.check_ids(edges.edges, (z.shape[-2], z.shape[-2]))
+    batch, batch_size = resnorm.checked_graphs(z, batch, batch_size)
+    if has_values:
         largest = z.shape[-2] if batch is None else int(batch.bincount(minlength=1).max())
         schedule.check_size(largest)
     return formula(z, h, edges, schedule, batch, batch_size, norm)

@@ -1,0 +1,51 @@
+"""torch.onnx.export gives a file of standard operators, with either exporter."""
+
+import pytest
+import torch
+from op_cases import D, E, N
+
+import graphfuse as gf
+from support import assert_close, features, random_edges
+
+onnxruntime = pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
+)
+
+
+class Everything(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tracking = gf.FusedResNorm(D, track_running_stats=True)
+        self.layer = gf.FusedGCNPlus(1, repulsion=0.3, norm=gf.FusedResNorm(), every_step=True)
+
+    def forward(self, x, edges, weight, batch):
+        heads = torch.stack([x, x.sin()], 1)
+        return (
+            self.tracking(x),
+            self.layer(x, edges, weight, batch),
+            gf.gcn_plus_resnorm(heads, edges, K=1, repulsion=0.3, node_dim=0),
+            torch.stack(gf.node_stats(x), 1),
+        )
+
+
+def inputs(nodes, edges, graphs):
+    batch = torch.arange(nodes) % graphs * 100
+    return features(nodes, D), random_edges(nodes, edges), torch.rand(edges) + 1, batch
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript", "torch.export"])
+def test_the_file_matches_on_another_graph(dynamo, tmp_path):
+    model, example, file = Everything(), inputs(N, E, 2), str(tmp_path / "model.onnx")
+    model(*example)
+    axes = {"x": {0: "N"}, "edges": {1: "E"}, "weight": {0: "E"}, "batch": {0: "N"}}
+    sizes = {"dynamic_shapes" if dynamo else "dynamic_axes": axes}
+    options = {"dynamo": dynamo, "input_names": list(axes), "opset_version": 18, "verbose": False}
+    if dynamo:
+        options["optimize"] = False  # which takes most of the time
+    torch.onnx.export(model.eval(), example, file, **options, **sizes)
+    other = inputs(N + 5, E + 9, 3)
+    feed = {name: value.numpy() for name, value in zip(axes, other, strict=True)}
+    found = onnxruntime.InferenceSession(file).run(None, feed)
+    for actual, expected in zip(found, model(*other), strict=True):
+        assert_close(torch.from_numpy(actual), expected)
