@@ -13,7 +13,7 @@
 
 namespace graphfuse {
 
-enum Status : int64_t { kOk, kOutOfMemory, kInvalidArgument };
+enum Status : int64_t { kOk, kOutOfMemory, kInvalidArgument, kInterrupted };
 enum class DType : int32_t { kFloat32, kFloat64, kFloat16, kBFloat16 };
 enum class Isa : int32_t { kBaseline, kAvx2, kAvx512 };
 
@@ -38,6 +38,8 @@ struct InvalidArgument {
   const char* what;
 };
 
+struct Interrupted {};  // see core/interrupt.h
+
 // Unless `holds`, the entry point returns kInvalidArgument.
 inline void require(bool holds, const char* what) {
   if (!holds) throw InvalidArgument{what};
@@ -51,6 +53,8 @@ Status guarded(const Body& body) {
     return kOk;
   } catch (const InvalidArgument&) {
     return kInvalidArgument;
+  } catch (const Interrupted&) {
+    return kInterrupted;
   } catch (const std::exception&) {  // bad_alloc, or a container's length_error
     return kOutOfMemory;
   }

@@ -16,6 +16,10 @@ constexpr int64_t kEdgesPerTask = 1 << 15;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Throws after Ctrl-C, or once another task has thrown. It is called before each task, so only a
+// task that can take a good part of a second need call it.
+void stop_if_asked();
+
 void run_tasks(int64_t count, int threads, void (*run)(const void*, int64_t), const void* body);
 
 // Calls body(task) for each task in [0, count), and passes on an exception if any threw.

@@ -27,10 +27,28 @@ void arrange_weights(const Layout& layout, const T* weights, T* out, int threads
 template <class T>
 void degrees(int64_t rows, const int32_t* targets, int64_t size, const T* weights, double* out) {
   std::fill_n(out, rows, 0.0);
-  for (int64_t edge = 0; edge < size; ++edge) out[targets[edge]] += weights ? weights[edge] : 1;
+  parallel_ranges(size, kEdgesPerTask, 1,
+                  [=](int64_t begin, int64_t end) {  // in order, yet stoppable
+                    for (int64_t edge = begin; edge < end; ++edge)
+                      out[targets[edge]] += weights ? weights[edge] : 1;
+                  });
 }
 
 }  // namespace
+
+Status gf_copy_edges(const Strided* index, int64_t size, int64_t threads, int32_t* out,
+                     EdgeCounts* counts) {
+  return guarded([&] { *counts = copy_edges(*index, as_count(size), as_count(threads), out); });
+}
+
+Status gf_find_loops(const int32_t* edges, int64_t size, int64_t* out) {
+  return guarded([&] { find_loops(edges, size, out); });
+}
+
+Status gf_are_equal(const Strided* a, const Strided* b, int64_t rows, int64_t columns,
+                    int64_t threads, bool* out) {
+  return guarded([&] { *out = are_equal(*a, *b, rows, columns, as_count(threads)); });
+}
 
 Status gf_build_layout(const int32_t* rows, const int32_t* columns, int64_t size, int64_t num_rows,
                        int64_t num_columns, int64_t block_rows, int64_t cluster_rows,

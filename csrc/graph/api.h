@@ -1,11 +1,19 @@
-// The C interface to a graph: its layouts, and the degrees of its nodes.
+// The C interface to a graph: its edges, its layouts, and the degrees of its nodes.
 #pragma once
 
 #include "core/context.h"
+#include "graph/edge_list.h"
 
 namespace graphfuse {
 
 struct Layout;
+
+// See graph/edge_list.h.
+GRAPHFUSE_API Status gf_copy_edges(const Strided* index, int64_t size, int64_t threads,
+                                   int32_t* out, EdgeCounts* counts);
+GRAPHFUSE_API Status gf_find_loops(const int32_t* edges, int64_t size, int64_t* out);
+GRAPHFUSE_API Status gf_are_equal(const Strided* a, const Strided* b, int64_t rows, int64_t columns,
+                                  int64_t threads, bool* out);
 
 // See Entries and LayoutOptions in graph/layout.h. The caller frees `*out` with gf_free_layout.
 GRAPHFUSE_API Status gf_build_layout(const int32_t* rows, const int32_t* columns, int64_t size,

@@ -22,7 +22,11 @@ std::vector<uint32_t> counting_sort(int64_t size, int64_t bins, int threads, con
     parallel_for(parts, threads, [&](int64_t part) {
       uint32_t* own = cursors.data() + part * bins;
       const int64_t end = size * (part + 1) / parts;
-      for (int64_t item = size * part / parts; item < end; ++item) visit(item, own[key(item)]++);
+      for (int64_t item = size * part / parts; item < end;) {
+        const int64_t pause = std::min(end, item + kEdgesPerTask);
+        for (; item < pause; ++item) visit(item, own[key(item)]++);
+        if (item < end) stop_if_asked();
+      }
     });
   };
 

@@ -34,6 +34,10 @@ def sparse_tensor(weight):
     return kind(row=EDGES[1], col=EDGES[0], value=weight, sparse_sizes=(N, N))
 
 
+def dgl_graph():
+    return pytest.importorskip("dgl").graph(tuple(EDGES), num_nodes=N)
+
+
 FORMATS = {
     "int64": lambda w: gf.Graph(EDGES, w, num_nodes=N),
     "int32": lambda w: gf.Graph(EDGES.int().T.contiguous().T, w.double(), num_nodes=N),
@@ -51,7 +55,9 @@ FORMATS = {
         pyg(".data").Data(edge_index=EDGES, edge_weight=w, edge_attr=-w, num_nodes=N)
     ),
     "SparseTensor": lambda w: gf.Graph(sparse_tensor(w)),
-    "dgl": lambda w: gf.Graph(pytest.importorskip("dgl").graph(tuple(EDGES), num_nodes=N), w),
+    "dgl": lambda w: gf.Graph(dgl_graph(), w),
+    "dgl csr": lambda w: gf.Graph(dgl_graph().formats("csr"), w),
+    "dgl csc": lambda w: gf.Graph(dgl_graph().int().formats("csc"), w),
 }
 
 
@@ -159,8 +165,8 @@ def csr(offsets, columns):
     )
 
 
-def broken_scipy_csr():
-    matrix = scipy.sparse.csr_array(scipy_coo(WEIGHT))
+def broken_scipy(form):
+    matrix = scipy_coo(WEIGHT).asformat(form)
     matrix.indptr[3] = 10**6
     return matrix
 
@@ -169,28 +175,52 @@ BAD_GRAPHS = {
     "negative id": (lambda: gf.Graph(torch.tensor([[0], [-1]])), "id -1"),
     "id at N": (lambda: gf.Graph(torch.tensor([[0], [4]]), num_nodes=4), "id 4.*num_nodes"),
     "stray id": (lambda: gf.Graph(torch.tensor([[0], [10**12]])), "2\\^31"),
+    "label": (
+        lambda: gf.Graph(torch.tensor([[0], [214_328_887]])),
+        "renumber.*num_nodes=214328888",
+    ),
     "id that wraps": (lambda: gf.Graph(torch.tensor([[0], [2**32]]), num_nodes=4), "4294967296"),
     "huge N": (lambda: gf.Graph(EDGES, num_nodes=2**31), "2\\^31"),
     "negative N": (lambda: gf.Graph(EDGES, num_nodes=-1), "num_nodes"),
     "other N": (lambda: gf.Graph(coo(WEIGHT), num_nodes=N + 1), "num_nodes"),
     "float ids": (lambda: gf.Graph(EDGES.float()), "int32 or int64"),
     "pairs": (lambda: gf.Graph(EDGES.T), r"\[2, E\]"),
+    "a batch": (lambda: gf.Graph(EDGES.expand(3, 2, E)), "batch of graphs"),
+    "a dense matrix": (lambda: gf.Graph(torch.eye(3).long()), "to_sparse"),
+    "networkx": (lambda: gf.Graph(pytest.importorskip("networkx").DiGraph()), "networkx DiGraph"),
     "a list": (lambda: gf.Graph([[0], [1]]), "got list"),
     "falling offsets": (lambda: gf.Graph(csr([0, 3, 2], [0, 1])), "malformed"),
     "long offsets": (lambda: gf.Graph(csr([0, 1, 9], [0, 1])), "malformed"),
+    "falling CSC offsets": (lambda: gf.Graph(csr([0, 3, 2], [0, 1]).t()), "malformed.*decrease"),
+    "long CSC offsets": (lambda: gf.Graph(csr([0, 1, 9], [0, 1]).t()), "malformed.*0 to 9"),
+    "bad CSC row": (lambda: gf.Graph(csr([0, 1, 2], [0, -7]).t()), "id -7"),
+    "scipy CSC offsets": (lambda: gf.Graph(broken_scipy("csc")), "malformed"),
     "bad column": (lambda: gf.Graph(csr([0, 1, 2], [0, 7])), "id 7"),
-    "scipy offsets": (lambda: gf.Graph(broken_scipy_csr()), "malformed"),
+    "scipy offsets": (lambda: gf.Graph(broken_scipy("csr")), "malformed"),
     "short weights": (lambda: gf.Graph(EDGES, WEIGHT[1:]), "edge_weight.*shape"),
     "short new weights": (lambda: gf.Graph(EDGES).with_weights(WEIGHT[1:]), "edge_weight.*shape"),
     "nan weights": (lambda: gf.Graph(EDGES, WEIGHT * torch.nan), "finite"),
     "inf new weights": (lambda: gf.Graph(EDGES).with_weights(WEIGHT / 0), "finite"),
     "weights twice": (lambda: gf.Graph(coo(WEIGHT), WEIGHT), "of its own"),
     "negative degree": (lambda: gf.Graph(EDGES, -WEIGHT), "negative degree.*normalization=None"),
+    "negative degree, rw": (
+        lambda: gf.Graph(EDGES, -WEIGHT, normalization="rw"),
+        "negative degree",
+    ),
+    "new negative degree, rw": (
+        lambda: gf.Graph(EDGES, normalization="rw").with_weights(-WEIGHT),
+        "negative degree",
+    ),
     "normalization": (lambda: gf.Graph(EDGES, normalization="row"), "'row'"),
 }
 
 
 @pytest.mark.parametrize(("build", "message"), BAD_GRAPHS.values(), ids=BAD_GRAPHS)
-def test_bad_graphs_are_refused(build, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+@pytest.mark.parametrize("builder", ["auto", "torch"])
+def test_bad_graphs_are_refused(build, message, builder):
+    with gf.use_backend(builder), pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_a_huge_id_is_taken_when_it_is_meant():
+    assert gf.Graph(torch.tensor([[0], [214_328_887]]), num_nodes=214_328_888).num_edges == 1

@@ -1,27 +1,74 @@
-"""Layouts for the C++ kernels, built on first use and kept with their graph."""
+"""A graph for the C++ kernels: its snapshot, and layouts that are built on first use."""
 
+import struct
 import weakref
-from ctypes import byref, c_char, c_int64, c_void_p
+from ctypes import byref, c_bool, c_char, c_char_p, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
 from .. import _memory
 from .._backends import cpp
-from .structure import Adjacency, Structure
+from . import formats
+from .structure import Adjacency, Size, Structure
 
+_copy_edges = cpp.function("copy_edges", c_char_p, c_int64, c_int64, c_void_p, c_void_p)
+_find_loops = cpp.function("find_loops", c_void_p, c_int64, c_void_p)
+_are_equal = cpp.function("are_equal", c_char_p, c_char_p, *[c_int64] * 3, c_void_p)
 _build = cpp.function("build_layout", c_void_p, c_void_p, *[c_int64] * 8, c_void_p)
 _free, _count_slots = cpp.function("free_layout", c_void_p), cpp.function("layout_slots", c_void_p)
 _degrees, _arrange = cpp.kernel("degrees"), cpp.kernel("arrange_weights")
+_EdgeCounts, _pack_strided = c_int64 * 3, struct.Struct("Pqqq").pack
+
+
+def _strided(x: Tensor) -> bytes:
+    """A vector or a matrix as a `Strided` of csrc/graph/edge_list.h."""
+    strides = x.stride()
+    return _pack_strided(x.data_ptr(), x.element_size(), strides[0], strides[-1])
+
+
+def copy_edges(index: Tensor, size: Size | None) -> Structure:
+    num_edges, counts, loops = index.shape[1], _EdgeCounts(), None
+    formats.check_counts(num_edges, size)
+    edges, threads = _memory.empty(index, dtype=torch.int32), torch.get_num_threads()
+    cpp.check(_copy_edges(_strided(index), num_edges, threads, edges.data_ptr(), counts))
+    num_sources, num_targets, num_loops = counts
+    most_sources, most_targets = size or (formats.MAX_COUNT, formats.MAX_COUNT)
+    if num_sources > most_sources or num_targets > most_targets:
+        formats.check_ids(index, size)  # raises, and names the id
+    size = size or formats.inferred_size(max(num_sources, num_targets), num_edges)
+    if num_loops:
+        loops = edges.new_empty(num_loops, dtype=torch.int64)
+        _find_loops(edges.data_ptr(), num_edges, loops.data_ptr())
+    return Structure(edges, size, loops)
+
+
+def are_equal(a: Tensor, b: Tensor) -> bool:
+    """For vectors or matrices of one shape: integers, or floats of one dtype. 4 or 8 bytes."""
+    (rows, columns), out = (1, *a.shape)[-2:], c_bool()
+    threads = torch.get_num_threads()
+    cpp.check(_are_equal(_strided(a), _strided(b), rows, columns, threads, byref(out)))
+    return out.value
+
+
+class _Owner:
+    """Frees a layout as it dies. It is made first, so that Ctrl-C cannot come in between."""
+
+    def __init__(self) -> None:
+        self.handle = c_void_p()
+        weakref.finalize(self, _free, self.handle).atexit = False  # a daemon may be in a kernel
 
 
 def build_layout(structure: Structure, transposed: bool, *options: int) -> c_char:
     """The first byte of a `Layout` of csrc/graph/layout.h, which explains the `options`."""
-    (columns, rows, num_columns, num_rows), handle = structure.ends(transposed), c_void_p()
-    entries = cpp.address(rows), cpp.address(columns), len(rows), num_rows, num_columns
-    cpp.check(_build(*entries, *options, torch.get_num_threads(), byref(handle)))
-    layout = c_char.from_address(handle.value or 0)
-    weakref.finalize(layout, _free, handle).atexit = False  # a daemon thread may be in a kernel
+    num_edges, sources, owner = structure.edges.shape[1], cpp.address(structure.edges), _Owner()
+    (S, T), targets = structure.size, sources + 4 * num_edges
+    entries = (
+        (sources, targets, num_edges, S, T) if transposed else (targets, sources, num_edges, T, S)
+    )
+    cpp.check(_build(*entries, *options, torch.get_num_threads(), byref(owner.handle)))
+    layout = c_char.from_address(owner.handle.value or 0)
+    vars(layout)["owner"] = owner
     return layout
 
 

@@ -11,6 +11,7 @@ from .. import _checks, _torch
 from .structure import Size
 
 MAX_COUNT = 2**31 - 1  # ids and edge offsets are 32-bit
+_INFERRED_NODES, _INFERRED_NODES_PER_EDGE = 10_000_000, 100  # docs/limits.md states both
 
 
 class EdgeList(NamedTuple):
@@ -60,12 +61,28 @@ def side(size: Size) -> int:
     return size[0]
 
 
-def check_ids(edges: Tensor, size: Size | None, *also: Tensor) -> tuple[Size, list[int]]:
-    """The size, by default one more than the largest id; and `also`, read in the same wait."""
-    if edges.shape[1] > MAX_COUNT:
-        raise ValueError(f"a graph must have fewer than 2^31 edges, got {edges.shape[1]}")
+def check_counts(num_edges: int, size: Size | None) -> None:
+    if num_edges > MAX_COUNT:
+        raise ValueError(f"a graph must have fewer than 2^31 edges, got {num_edges}")
     if size is not None and max(size) > MAX_COUNT:
         raise ValueError(f"num_nodes must be below 2^31, got {max(size)}")
+
+
+def inferred_size(num_nodes: int, num_edges: int) -> Size:
+    """The size for a largest id of `num_nodes` - 1, unless that id is more likely a label."""
+    if num_nodes > (limit := max(_INFERRED_NODES, _INFERRED_NODES_PER_EDGE * num_edges)):
+        raise ValueError(
+            f"edge_index has the node id {num_nodes - 1}, but with {num_edges} edges the limit is "
+            f"{limit} nodes unless their number is stated; renumber the nodes from 0, as "
+            f"edge_index.unique(return_inverse=True)[1] does, or pass num_nodes={num_nodes} if "
+            "that many are meant"
+        )
+    return num_nodes, num_nodes
+
+
+def check_ids(edges: Tensor, size: Size | None, *also: Tensor) -> tuple[Size, list[int]]:
+    """The size, by default one more than the largest id; and `also`, read in the same wait."""
+    check_counts(edges.shape[1], size)
     if edges.numel() == 0:
         return size or (0, 0), [int(count) for count in also]
     ends = {"node": edges}
@@ -82,7 +99,7 @@ def check_ids(edges: Tensor, size: Size | None, *also: Tensor) -> tuple[Size, li
                 hint = "(the rows of the features) " if name == "node" else ""
                 rule = f"{hint}is {size[i]}; ids must be below it"
             raise ValueError(f"edge_index has the {name} id {high}, but num_nodes {rule}")
-    return size or (high + 1, high + 1), found[2 * len(ends) :]
+    return size or inferred_size(high + 1, edges.shape[1]), found[2 * len(ends) :]
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -116,9 +133,16 @@ def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
             raise ValueError("a DGL graph must have one edge type; pass graph[edge_type]")
         source, _, target = adjacency.canonical_etypes[0]
         size = adjacency.num_src_nodes(source), adjacency.num_dst_nodes(target)
-        return EdgeList(torch.stack(adjacency.edges()), None, size)
+        *ends, ids = adjacency.edges(form="all", order=None)  # only COO can sort by id itself
+        stored = torch.stack(ends)
+        return EdgeList(torch.empty_like(stored).index_copy_(1, ids.long(), stored), None, size)
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(adjacency):
         return _from_scipy(adjacency)
+    if is_a(adjacency, "networkx", "Graph"):
+        raise TypeError(
+            f"adjacency is a networkx {type(adjacency).__name__}; pass "
+            "networkx.to_scipy_sparse_array(graph).T, whose rows are in the order of graph.nodes"
+        )
     raise TypeError(
         "adjacency must be an edge_index tensor, a (source, target) pair, a sparse matrix (torch, "
         f"torch_sparse or SciPy), a PyG Data or a DGL graph, got {type(adjacency).__name__}"
@@ -137,11 +161,22 @@ def _edge_index(edges: Tensor) -> Tensor:
             "or a dense matrix with .to_sparse()"
         )
     if edges.dim() != 2 or edges.shape[0] != 2:
-        raise ValueError(
-            f"edge_index must have shape [2, E], got {list(edges.shape)}; "
-            "transpose a list of pairs with .t()"
-        )
+        hint = _shape_hint(edges.shape)
+        raise ValueError(f"edge_index must have shape [2, E], got {list(edges.shape)}; {hint}")
     return edges
+
+
+def _shape_hint(shape: torch.Size) -> str:
+    if len(shape) == 3 and 2 in shape[1:]:
+        return (
+            "that is a batch of graphs. Join them into one by offsetting each graph's ids, as "
+            "PyG's Batch does, or pass one [2, E] graph with features of shape [B, N, D]"
+        )
+    if len(shape) == 2 and shape[1] == 2:
+        return "transpose a list of pairs with .t()"
+    if len(shape) == 2 and shape[0] == shape[1]:
+        return "convert a dense matrix with .to_sparse()"
+    return "row 0 holds the sources, and row 1 the targets"
 
 
 def _from_pyg_index(edge_index: Any, size: Size | None) -> EdgeList:

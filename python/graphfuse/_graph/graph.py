@@ -68,7 +68,8 @@ class Graph:
 
     def _set_weight(self, structure: Structure, weight: Tensor | None, *, wait: bool) -> None:
         self._adjacency, self._weight = snapshots.take_weight(structure, weight, wait=wait)
-        if self.num_sources == self.num_targets:
+        # Now, to refuse bad weights and to spare a device the work later. A CPU may never need it.
+        if self.num_sources == self.num_targets and (weight is not None or not self._edges.is_cpu):
             backend = _backends.builder_for(self.device)
             normalize(backend, self._adjacency, self._rule, torch.float32, wait=wait)
 

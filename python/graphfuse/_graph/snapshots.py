@@ -4,6 +4,7 @@ An op sees only tensors. Nobody can edit a snapshot, so its address identifies i
 """
 
 from collections.abc import Hashable
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,24 +12,58 @@ from torch import Tensor
 
 from .. import _backends, _checks, _memory, _torch
 from .._precision import compute_dtype
-from .formats import check_ids
+from .formats import check_counts, check_ids
 from .kernels import graph_kernels
 from .structure import Adjacency, Size, Structure
 
+_INDEX_DTYPES = set(_checks.INDEX_DTYPES)
 _structures: WeakValueDictionary[Hashable, Structure] = WeakValueDictionary()
 _adjacencies: WeakValueDictionary[Hashable, Adjacency] = WeakValueDictionary()
 
 
 def take_structure(index: Tensor, size: Size | None) -> Structure:
     """Waits for the device, so that later calls need not."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # autograd may have to save the copy later
+            return _take_structure(index, size)
+    return _take_structure(index, size)
+
+
+def _take_structure(index: Tensor, size: Size | None) -> Structure:
+    backend = _backends.builder_for(index.device)
+    copy = _cpp().copy_edges if backend == "cpp" and _is_in_memory(index) else _copy_edges
+    structure = copy(index, size)
+    _structures[_identity(structure.edges), structure.size] = structure
+    graph_kernels(backend).prepare(structure)
+    return structure
+
+
+def _copy_edges(index: Tensor, size: Size | None) -> Structure:
+    check_counts(index.shape[1], size)
     is_loop = index[0] == index[1]
     size, (num_loops,) = check_ids(index, size, is_loop.count_nonzero())
-    with torch.inference_mode(False):  # autograd may have to save it later
-        edges = _memory.empty(index, dtype=torch.int32).copy_(index)
-    loops = _torch.true_positions(is_loop, num_loops) if num_loops else None
-    structure = _structures[_identity(edges), size] = Structure(edges, size, loops)
-    graph_kernels(_backends.builder_for(edges.device)).prepare(structure)
-    return structure
+    edges = _memory.empty(index, dtype=torch.int32).copy_(index)
+    return Structure(edges, size, _torch.true_positions(is_loop, num_loops) if num_loops else None)
+
+
+def matches(snapshot: Tensor | None, x: Tensor) -> bool:
+    """Whether x has the values of a snapshot, in whatever dtype. A GPU waits."""
+    if snapshot is None or snapshot.shape != x.shape or snapshot.device != x.device:
+        return False
+    is_alike = snapshot.dtype == x.dtype or {snapshot.dtype, x.dtype} == _INDEX_DTYPES
+    is_simple = is_alike and x.element_size() in (4, 8) and _is_in_memory(x)
+    if is_simple and _backends.builder_for(x.device) == "cpp":
+        return _cpp().are_equal(snapshot, x)
+    return snapshot.equal(x)
+
+
+def _is_in_memory(x: Tensor) -> bool:
+    """Whether x is just what lies at its address, and no tracer expects to see it being read."""
+    return not _torch.needs_dispatcher((x,), (0,)) and not x.is_neg() and x.data_ptr() != 0
+
+
+def _cpp() -> Any:
+    return graph_kernels("cpp")
 
 
 def take_weight(

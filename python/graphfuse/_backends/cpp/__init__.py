@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,8 @@ def check_size(mirror: type[ctypes.Structure], name: str) -> None:
 def check(status: int) -> None:
     if status == 1:
         raise MemoryError("graphfuse's C++ kernels could not allocate their working memory")
+    if status == 3:
+        _raise_interruption()
     if status:
         raise ValueError("graphfuse's C++ graph builder was given an id or a size out of range")
 
@@ -71,8 +74,18 @@ def kernel(name: str) -> Callable[..., None]:
     return call
 
 
+def _watch_signals() -> None:
+    """Let a long call on the main thread run signal handlers: see csrc/core/interrupt.h."""
+    names = "PyGILState_Ensure PyGILState_Release PyErr_CheckSignals PyErr_Fetch PyErr_Restore"
+    addresses = (ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in names.split())
+    watch = function("watch_signals", ctypes.c_void_p, ctypes.c_uint64)
+    watch((ctypes.c_void_p * 5)(*addresses), threading.main_thread().ident)
+
+
 SUPPORTED_ISAS = ISAS[: function("best_isa")() + 1]
 if (_wanted := os.getenv("GRAPHFUSE_CPU_ISA") or SUPPORTED_ISAS[-1]) not in SUPPORTED_ISAS:
     raise ValueError(f"GRAPHFUSE_CPU_ISA must be one of {SUPPORTED_ISAS} here, got {_wanted!r}")
 isa = ISAS.index(_wanted)
 kernel("degrees")  # refuses a library left over from another version
+_watch_signals()
+_raise_interruption = ctypes.PYFUNCTYPE(ctypes.c_int64)(("gf_raise_interruption", _library))
