@@ -38,39 +38,54 @@ GRAPHFUSE_INLINE PanelRow<T, kVectors> gather(const T* panel, const Id* columns,
   return sum([](Row& into, const T* row, int64_t) { into.add(row); });
 }
 
-// sums = A panel, with `rows` rows. Each thread takes a run of tiles through one block of sources
-// after another.
-template <int kVectors, class T>
-void gather_blocks(const ByBlock& by_block, const T* weights, const T* panel, T* sums, int64_t rows,
-                   int threads) {
-  constexpr int64_t kStride = PanelRow<T, kVectors>::kStride;
+// Each thread takes a run of tiles through one block of sources after another. It first calls
+// start(first row, last row), and then add(a row of `sums`, the block of `panel`, the columns,
+// first slot, last slot) for each segment. A row of either array has kStride elements.
+template <int64_t kStride, class Source, class Sum, class Start, class Add>
+void walk_blocks(const ByBlock& by_block, const Source* panel, Sum* sums, int64_t rows, int threads,
+                 const Start& start, const Add& add) {
   // One run a thread, since each run reads the whole panel: four were a fifth slower on Zen 3.
   const int64_t runs = std::min(threads, by_block.num_tiles);
   parallel_for(runs, threads, [=, &by_block](int64_t run) {
     const int64_t first = by_block.first_tile(run, runs), last = by_block.first_tile(run + 1, runs);
     if (first == last) return;
-    const int64_t tile_size = by_block.tile_rows * kStride;
-    std::fill(sums + first * tile_size, sums + std::min(last * tile_size, rows * kStride), T{0});
+    const int64_t tile_rows = by_block.tile_rows;
+    start(first * tile_rows, std::min(last * tile_rows, rows));
     const uint16_t* const columns = by_block.columns.data();
-    const T* const slot_weights = weights;
+    const Add local = add;  // so that stores cannot alias what it captured
     for (int64_t block = 0; block < by_block.num_blocks; ++block) {
-      const T* sources = panel + block * by_block.block_rows * kStride;
+      const Source* sources = panel + block * by_block.block_rows * kStride;
       for (int64_t tile = first; tile < last; ++tile) {
         const ByBlock::Cell& cell = by_block.cells[tile * by_block.num_blocks + block];
-        T* const tile_sums = sums + tile * tile_size;
+        Sum* const tile_sums = sums + tile * tile_rows * kStride;
         const ByBlock::Segment* segment = cell.segments.data();
         const ByBlock::Segment* const end = segment + cell.segments.size();
         for (int64_t slot = cell.first_slot; segment < end; slot += segment++->length) {
           if (end - segment > 8)
-            prefetch(tile_sums + segment[8].row * kStride, kStride * sizeof(T));
-          auto row =
-              gather<kVectors, 0>(sources, columns, slot_weights, slot, slot + segment->length);
-          row.add(tile_sums + segment->row * kStride);
-          row.write(tile_sums + segment->row * kStride);
+            prefetch(tile_sums + segment[8].row * kStride, kStride * sizeof(Sum));
+          local(tile_sums + segment->row * kStride, sources, columns, slot, slot + segment->length);
         }
       }
     }
   });
+}
+
+// sums = A panel, with `rows` rows.
+template <int kVectors, class T>
+void gather_blocks(const ByBlock& by_block, const T* weights, const T* panel, T* sums, int64_t rows,
+                   int threads) {
+  constexpr int64_t kStride = PanelRow<T, kVectors>::kStride;
+  walk_blocks<kStride>(
+      by_block, panel, sums, rows, threads,
+      [=](int64_t first, int64_t last) {
+        std::fill(sums + first * kStride, sums + last * kStride, T{0});
+      },
+      [=](T* sum, const T* sources, const uint16_t* columns, int64_t begin, int64_t end)
+          GRAPHFUSE_INLINE_LAMBDA {
+            auto row = gather<kVectors, 0>(sources, columns, weights, begin, end);
+            row.add(sum);
+            row.write(sum);
+          });
 }
 
 }  // namespace graphfuse::GRAPHFUSE_ISA

@@ -15,11 +15,15 @@ int32_t as_count(int64_t value) {
   return value;
 }
 
+// From [edges, heads] to [heads, slots].
 template <class T>
-void arrange_weights(const Layout& layout, const T* weights, T* out, int threads) {
+void arrange_weights(const Layout& layout, const T* weights, int64_t heads, T* out, int threads) {
   parallel_ranges(layout.slots, kEdgesPerTask, threads, [&](int64_t begin, int64_t end) {
     for (int64_t slot = begin; slot < end; ++slot) {
-      out[slot] = layout.edge_ids[slot] < 0 ? 1 : weights[layout.edge_ids[slot]];
+      const int64_t edge = layout.edge_ids[slot];
+      for (int64_t head = 0; head < heads; ++head) {
+        out[head * layout.slots + slot] = edge < 0 ? 1 : weights[edge * heads + head];
+      }
     }
   });
 }
@@ -71,7 +75,7 @@ Status gf_arrange_weights(int64_t rows, int64_t width, int64_t mode, const Layou
                           void* weights, void* out) {
   return typed(rows, width, mode, [&](const Context& context, auto as) {
     require(layout->slots == 0 || layout->edge_ids.data(), "the layout has no edge ids");
-    arrange_weights(*layout, as(weights), as(out), context.threads);
+    arrange_weights(*layout, as(weights), context.width, as(out), context.threads);
   });
 }
 

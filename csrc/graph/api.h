@@ -24,6 +24,7 @@ GRAPHFUSE_API int64_t gf_layout_slots(const Layout* layout);
 GRAPHFUSE_API Status gf_free_layout(Layout* layout);
 
 // Weights from the order of the edges to that of the slots, for a layout built with `edge_ids`.
+// `width` counts the heads: [edges, heads] becomes [heads, slots].
 GRAPHFUSE_API Status gf_arrange_weights(int64_t rows, int64_t width, int64_t mode,
                                         const Layout* layout, void* weights, void* out);
 

@@ -38,6 +38,7 @@ std::vector<uint32_t> measure(const Csr& graph, ByRow& by_row) {
   for (int32_t row = 0; row < num_rows; ++row) {
     first_piece[row] = by_row.num_pieces;
     by_row.num_pieces += piece_count(graph.degree(by_row.order[row]));
+    by_row.piece_nodes.resize(by_row.num_pieces, by_row.order[row]);
   }
   by_row.offsets = Buffer<uint32_t>(int64_t{num_rows} + by_row.num_pieces + 1);
   uint32_t* const offsets = by_row.offsets.data();

@@ -37,6 +37,7 @@ struct ByRow {
   Buffer<uint32_t> columns;    // [slots + kMaxLookahead]; node ids, or rows if renumbered
   std::vector<int32_t> tasks;  // row boundaries, at about equal work
   int32_t num_pieces = 0;
+  std::vector<int32_t> piece_nodes;  // the hub that each piece belongs to
   // The rows of the pieces, such that those with the same sources are close.
   std::vector<uint32_t> piece_order;
 };

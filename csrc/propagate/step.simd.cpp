@@ -2,14 +2,11 @@
 // in H, and takes each new row's statistics while that row is still in the first-level cache.
 #include "propagate/kernels.h"
 
+#include "core/chunks.h"
 #include "core/rows.h"
 #include "propagate/sums.h"
 
 namespace graphfuse::GRAPHFUSE_ISA {
-
-inline bool has_whole_lines(const void* matrix, int64_t row_bytes) {
-  return row_bytes % kCacheLine == 0 && reinterpret_cast<uintptr_t>(matrix) % kCacheLine == 0;
-}
 
 GRAPHFUSE_INLINE void stream_lines(void* to, const void* from, size_t bytes) {
   for (size_t i = 0; i < bytes / sizeof(float); i += kLanes<float>) {
@@ -48,7 +45,7 @@ class RowStep {
         const int64_t node = node_at(row), upcoming = node_at(std::min(row + 1, rows - 1));
         S* const home = static_cast<S*>(step_.out) + node * width;
         S* const out = streams_ ? staged.data() : home;
-        for_each_chunk([&](auto chunk) { finish(chunk, row, node, upcoming, out); });
+        for_each_chunk<S>(width, [&](auto chunk) { finish(chunk, row, node, upcoming, out); });
         if (streams_) stream_lines(home, out, width * sizeof(S));
         if (step_.stats) take_stats(node, out, centered_sums);
       }
@@ -58,34 +55,6 @@ class RowStep {
   }
 
  private:
-  // The vectors of a row that are summed together. A ragged end overlaps the vector before it, and
-  // both compute the same values there, so only rows narrower than a vector need masking.
-  template <int kCount, class Lanes>
-  struct Chunk {
-    static constexpr int kVectors = kCount;
-    int64_t first, last;
-    Lanes lanes;
-
-    GRAPHFUSE_INLINE int64_t column(int i) const {
-      return i + 1 < kCount ? first + i * kLanes<S> : last;
-    }
-    GRAPHFUSE_INLINE void prefetch_from(const void* matrix, int64_t start) const {
-      prefetch(static_cast<const S*>(matrix) + start + first, kCount * kLanes<S> * sizeof(S));
-    }
-  };
-
-  template <class Body>
-  GRAPHFUSE_INLINE void for_each_chunk(const Body& body) const {
-    const int64_t width = context_.width;
-    if (width < kLanes<S>) return body(Chunk<1, int>{0, 0, static_cast<int>(width)});
-    for (int64_t first = 0; first < width; first += kMaxVectors * kLanes<S>) {
-      const int64_t end = std::min<int64_t>(width, first + kMaxVectors * kLanes<S>);
-      with_vector_count(ceil_div(end - first, kLanes<S>), [&](auto vectors) {
-        body(Chunk<vectors(), Whole>{first, end - kLanes<S>, {}});
-      });
-    }
-  }
-
   int64_t node_at(int64_t row) const { return by_row_ ? by_row_->order[row] : row; }
   static T at(const void* vector, int64_t node) { return static_cast<const T*>(vector)[node]; }
 
@@ -99,7 +68,7 @@ class RowStep {
       }
     });
     parallel_for(by_row_->num_pieces, context_.threads, [&](int64_t piece) {
-      for_each_chunk([&](auto chunk) {
+      for_each_chunk<S>(context_.width, [&](auto chunk) {
         Vec<T> sum[chunk.kVectors] = {};
         gather_row(chunk, rows + piece, sum);
         for (int i = 0; i < chunk.kVectors; ++i) {

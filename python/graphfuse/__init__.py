@@ -9,6 +9,7 @@ from ._ops.norm.functions import node_stats, resnorm
 from ._ops.norm.module import FusedResNorm
 from ._ops.propagate.functions import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate
 from ._ops.propagate.module import FusedGCNPlus
+from ._ops.spmm.functions import spmm
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "propagate",
     "reference",
     "resnorm",
+    "spmm",
     "use_backend",
 ]
 

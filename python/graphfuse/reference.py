@@ -6,5 +6,14 @@ keep an E x D tensor per step, so they suit small graphs.
 
 from ._ops.norm.reference import node_stats, resnorm
 from ._ops.propagate.reference import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate
+from ._ops.spmm.reference import spmm
 
-__all__ = ["gcn_plus", "gcn_plus_resnorm", "gcn_plus_step", "node_stats", "propagate", "resnorm"]
+__all__ = [
+    "gcn_plus",
+    "gcn_plus_resnorm",
+    "gcn_plus_step",
+    "node_stats",
+    "propagate",
+    "resnorm",
+    "spmm",
+]

@@ -32,7 +32,9 @@ class Matrix {
     if (weighted_) {
       arranged_ = Array(compute(context), gf_layout_slots(layout_));
       Array weights(compute(context), edges_.weights);
-      gf_arrange_weights(CTX(context), layout_, weights.data(), arranged_.data());
+      Context one_head = context;
+      one_head.width = 1;
+      gf_arrange_weights(CTX(one_head), layout_, weights.data(), arranged_.data());
     }
     op = {layout_,
           arranged_.data(),

@@ -12,6 +12,13 @@ from .tiles import load_rows, store_rows
 
 
 @triton.jit
+def by_way(per_row: tl.tensor, STEP: tl.constexpr, WAYS: tl.constexpr) -> tl.tensor:
+    """Each row becomes WAYS rows, which take its edges in turn. Way w gets per_row + w * STEP."""
+    ROWS: tl.constexpr = per_row.shape[0]
+    return tl.reshape(per_row[None, :] + STEP * tl.arange(0, WAYS)[:, None], (WAYS * ROWS,))
+
+
+@triton.jit
 def gather(
     total: tl.tensor,  # [R, C]
     x: tl.tensor,
@@ -35,10 +42,8 @@ def gather(
     ROWS: tl.constexpr = total.shape[0]
     COLUMNS: tl.constexpr = total.shape[1]
     longest, sums = tl.max(length), total
-    if WAYS > 1:  # each row becomes WAYS rows, which take its edges in turn
-        way = tl.arange(0, WAYS)[:, None]
-        start = tl.reshape(start[None, :] + way, (WAYS * ROWS,))
-        length = tl.reshape(length[None, :] - way, (WAYS * ROWS,))
+    if WAYS > 1:
+        start, length = by_way(start, 1, WAYS), by_way(length, -1, WAYS)
         sums = tl.full((WAYS * ROWS, COLUMNS), 0, total.dtype)
     done = 0
     while done < longest:  # not `range`: older Tritons cannot interpret one with a loaded bound

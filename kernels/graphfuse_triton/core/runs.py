@@ -79,3 +79,18 @@ def locate_run(
             start += tl.load(skipped + run, run < num_runs, 0)
         end = tl.where(run < num_runs, tl.minimum(start + span, num_items), start)
     return start, (end - start).to(tl.int32)
+
+
+@triton.jit
+def first_position(
+    program: tl.tensor,
+    shares: tl.tensor,
+    num_shares: tl.tensor,
+    taken: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """Where a program's tiles begin, when each program has `taken` shares of the rows."""
+    position = tl.minimum(program.to(tl.int64) * taken, num_shares)
+    if shares is not None:
+        position = tl.load(shares + position).to(tl.int64)
+    return (position + ROWS - 1) // ROWS * ROWS

@@ -48,8 +48,10 @@ def store_rows(
     value: tl.tensor,  # [R, C]
     STRIDE: tl.constexpr,
     EVICT: tl.constexpr = None,
+    WIDTH: tl.constexpr = None,
 ) -> tl.tensor:
-    """Round `value` to nearest, store it, and return it as stored."""
+    """Round `value` to nearest, store it, and return it as stored. A row ends at WIDTH if given."""
+    END: tl.constexpr = STRIDE if WIDTH is None else WIDTH
     if _INTERPRETED and out.dtype.element_ty == tl.bfloat16:
         # The interpreter's cast truncates, so round the bits as a GPU would.
         bits = value.to(tl.uint32, bitcast=True)
@@ -58,5 +60,5 @@ def store_rows(
     else:
         stored = value.to(out.dtype.element_ty)
     entry = out + row[:, None].to(tl.int64) * STRIDE + column
-    tl.store(entry, stored, live[:, None] & (column < STRIDE), eviction_policy=EVICT)
+    tl.store(entry, stored, live[:, None] & (column < END), eviction_policy=EVICT)
     return stored.to(value.dtype)

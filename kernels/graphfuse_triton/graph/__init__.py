@@ -35,12 +35,14 @@ def _layout(structure: Structure, transposed: bool) -> Csr:
 
 
 def laid_out(adjacency: Adjacency, transposed: bool) -> tuple[Csr, Tensor | None]:
-    """A or its transpose, and the weights in its order."""
+    """A or its transpose, and the weights in its order: [E], or [H, E] with heads."""
     layout, weight = _layout(adjacency.structure, transposed), adjacency.weight
     if weight is None:
         return layout, None
     key = ("triton weights", transposed)
-    return layout, adjacency.memo.remember(key, lambda: weight.index_select(0, layout.edge_ids))
+    return layout, adjacency.memo.remember(
+        key, lambda: weight.t().index_select(-1, layout.edge_ids)
+    )
 
 
 def prepare(structure: Structure) -> None:

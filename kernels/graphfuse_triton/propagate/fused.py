@@ -5,7 +5,6 @@ out_i = gain * (row_scale_i * sum_j A_ij col_scale_j y_j + diagonal_i y_i)
         + left_i * sums[group_i] + h_gain * h_i
 """
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,25 +13,10 @@ from graphfuse._ops.propagate.kernels import Operator, Step
 from ..core import runtime
 from ..core.config import fits_cache
 from ..core.gather import gather, sum_runs
-from ..core.runs import Runs
+from ..core.runs import Runs, first_position
 from ..core.tiles import load_rows, store_rows
 from ..graph.layout import Csr
 from ..norm.row_stats import merge_slabs, new_slab_stats, store_row_stats
-
-
-@triton.jit
-def _first_position(
-    program: tl.tensor,
-    shares: tl.tensor,
-    num_shares: tl.tensor,
-    taken: tl.tensor,
-    ROWS: tl.constexpr,
-) -> tl.tensor:
-    """Where a program's tiles begin, when each program has `taken` shares of the rows."""
-    position = tl.minimum(program.to(tl.int64) * taken, num_shares)
-    if shares is not None:
-        position = tl.load(shares + position).to(tl.int64)
-    return (position + ROWS - 1) // ROWS * ROWS
 
 
 @runtime.kernel("z", "pieces", "h", "sums", "out", "other", "out_sums")
@@ -89,8 +73,8 @@ def step_kernel(
     column = slab[None, :]
     column_total = tl.full((ROWS, COLUMNS), 0, REAL)
 
-    first = _first_position(tl.program_id(0), shares, num_shares, taken, ROWS)
-    end = _first_position(tl.program_id(0) + 1, shares, num_shares, taken, ROWS)
+    first = first_position(tl.program_id(0), shares, num_shares, taken, ROWS)
+    end = first_position(tl.program_id(0) + 1, shares, num_shares, taken, ROWS)
     while first < end:
         position = first + tl.arange(0, ROWS)
         live = position < num_targets

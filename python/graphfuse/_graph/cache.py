@@ -87,13 +87,17 @@ def remember_rows(matrix: Any, adjacency: Adjacency) -> None:
         entry.rows = adjacency, parts[0].clone(), [stamp_of(part) for part in parts]
 
 
-def recall_rows(matrix: Any, size: Size, device: torch.device) -> Adjacency | None:
+def recall_rows(
+    matrix: Any, size: tuple[int, int | None], device: torch.device
+) -> Adjacency | None:
+    """`size` may leave the number of targets to the matrix."""
     entry = _entries.get((id(matrix), False))
     if entry is None or entry.rows is None or not (parts := _row_parts(matrix)):
         return None
     adjacency, offsets, stamps = entry.rows
     columns, weight = adjacency.structure.edges[0], adjacency.weight
-    fits = (matrix.size(1), matrix.size(0)) == size == adjacency.structure.size
+    own = (matrix.size(1), matrix.size(0))
+    fits = own == adjacency.structure.size and size in (own, (own[0], None))
     if not fits or len(parts) != len(stamps) or device != columns.device:
         return None
     # A SparseTensor returns the same parts each time, so their stamps can vouch for it. A torch

@@ -75,7 +75,7 @@ def build_layout(structure: Structure, transposed: bool, *options: int) -> c_cha
 def laid_out(
     adjacency: Adjacency, transposed: bool, options: tuple[int, ...], dtype: torch.dtype
 ) -> tuple[c_char, Tensor | None]:
-    """The layout, and the weights in the order of its slots."""
+    """The layout, and the weights in the order of its slots, one head after another."""
     structure, weight = adjacency.structure, adjacency.weight
     options += (weight is not None,)  # whether to keep the edge of each slot
     key = ("cpp", transposed, options)
@@ -84,8 +84,9 @@ def laid_out(
         return layout, None
 
     def arrange() -> Tensor:
-        out = _memory.empty(weight, _count_slots(byref(layout)), dtype=dtype)
-        _arrange((0, 0), dtype, layout, weight.to(dtype), out)
+        heads = weight.shape[1:].numel()
+        out = _memory.empty(weight, heads * _count_slots(byref(layout)), dtype=dtype)
+        _arrange((0, heads), dtype, layout, weight.to(dtype), out)
         return out
 
     return layout, adjacency.memo.remember((key, dtype), arrange)

@@ -25,24 +25,36 @@ class EdgeList(NamedTuple):
 def read(adjacency: Any, edge_weight: Tensor | None = None, size: Size | None = None) -> EdgeList:
     """`size` is as the caller knows it, for formats that give only a lower bound."""
     edges, weight, size = _dispatch(adjacency, size)
-    if edge_weight is not None and weight is not None:
-        raise ValueError(
-            f"edge_weight was given beside a {type(adjacency).__name__} that has weights of "
-            "its own; put the weights in one place"
-        )
-    if (weight := weight if edge_weight is None else _tensor(edge_weight)) is not None:
+    if edge_weight is not None:
+        weight = given_weight(edge_weight, weight, adjacency, edges)
+    elif weight is not None:
         check_weight_form(weight, edges)
     return EdgeList(edges, weight, size)
 
 
-def check_weight_form(weight: Any, edges: Tensor) -> None:
+def given_weight(
+    edge_weight: Any, own: Tensor | None, adjacency: Any, edges: Tensor, heads: int | None = None
+) -> Tensor:
+    """`edge_weight` as a tensor, if `adjacency` has no weights of its `own`."""
+    if own is not None:
+        raise ValueError(
+            f"edge_weight was given beside a {type(adjacency).__name__} that has weights of "
+            "its own; put the weights in one place"
+        )
+    check_weight_form(weight := _tensor(edge_weight), edges, heads)
+    return weight
+
+
+def check_weight_form(weight: Any, edges: Tensor, heads: int | None = None) -> None:
     if not isinstance(weight, Tensor) or weight.is_complex() or weight.layout != torch.strided:
         got = f"{weight.layout} {weight.dtype}" if isinstance(weight, Tensor) else type(weight)
         raise TypeError(f"edge_weight must be a dense real tensor, got {got}")
-    if weight.shape != (edges.shape[1],):
+    has_heads = heads is not None and weight.dim() == 2
+    if weight.shape != ((edges.shape[1], heads) if has_heads else (edges.shape[1],)):
+        by_head = "" if heads is None else f"or [{edges.shape[1]}, {heads}] for each head too, "
         raise ValueError(
             f"edge_weight must have shape [{edges.shape[1]}], one value for each edge, "
-            f"got {list(weight.shape)}"
+            f"{by_head}got {list(weight.shape)}"
         )
     _checks.same_device("edge_weight", weight, "the graph", edges)
 

@@ -34,11 +34,22 @@ def _bags(structure: Structure, transposed: bool) -> _Bags:
 
 def multiply(adjacency: Adjacency, transposed: bool, x: Tensor) -> Tensor:
     """A x, or A^T x."""
-    order, columns, piece_starts, row_starts = _bags(adjacency.structure, transposed)
-    if len(columns) == 0:
+    bags = _bags(adjacency.structure, transposed)
+    weight = None if adjacency.weight is None else adjacency.weight[bags.order].to(x.dtype)
+    return _sum_bags(bags, bags.columns, x, weight)
+
+
+def sum_by_row(structure: Structure, transposed: bool, by_edge: Tensor) -> Tensor:
+    """The rows of `by_edge`, [E, D], added up at each edge's target, or else at its source."""
+    bags = _bags(structure, transposed)
+    return _sum_bags(bags, bags.order, by_edge, None)
+
+
+def _sum_bags(bags: _Bags, ids: Tensor, x: Tensor, weight: Tensor | None) -> Tensor:
+    *_, piece_starts, row_starts = bags
+    if len(ids) == 0:
         return x.new_zeros(len(row_starts), x.shape[1])
-    weight = None if adjacency.weight is None else adjacency.weight[order].to(x.dtype)
-    pieces = embedding_bag(columns, x, piece_starts, mode="sum", per_sample_weights=weight)
+    pieces = embedding_bag(ids, x, piece_starts, mode="sum", per_sample_weights=weight)
     return embedding_bag(torch.arange(len(pieces), device=x.device), pieces, row_starts, mode="sum")
 
 

@@ -30,7 +30,7 @@ class Adjacency:
     """The T x S matrix A[target, source] = weight."""
 
     structure: Structure
-    weight: Tensor | None  # [E] in the order of the edges, float32 or float64; None for ones
+    weight: Tensor | None  # [E], or [E, H] with heads, in float32 or float64; None for ones
     memo: Memo  # for whatever depends on the weights
     last_call: Any = None  # an op's own; it must not refer to this object, or that would be a cycle
 

@@ -9,7 +9,7 @@ from .. import _checks, _torch
 from . import cache, formats
 from .graph import Graph
 from .normalization import Rule
-from .structure import Adjacency
+from .structure import Adjacency, Size
 
 DEFAULT_RULE = Rule("sym", "missing")
 
@@ -62,7 +62,7 @@ def laid_out(
     reverse: bool = False,
 ) -> GraphView:
     """`as_given`, with a raw graph swapped for its cached snapshot."""
-    if isinstance(graph, Graph) or (torch.compiler.is_compiling() and _has_dense_edges(graph)):
+    if isinstance(graph, Graph) or (torch.compiler.is_compiling() and has_dense_edges(graph)):
         return as_given(x, graph, edge_weight, rule, reverse)
     return _cached(x, graph, edge_weight, rule, reverse)
 
@@ -74,7 +74,7 @@ def _owner(graph: Any) -> Any:
     return graph[0] if isinstance(graph, (tuple, list)) and graph else graph
 
 
-def _has_dense_edges(graph: Any) -> bool:
+def has_dense_edges(graph: Any) -> bool:
     return isinstance(owner := _owner(graph), Tensor) and owner.layout == torch.strided
 
 
@@ -86,10 +86,19 @@ def _cached(x: Tensor, graph: Any, given: Tensor | None, rule: Rule, reverse: bo
     if is_whole and (found := cache.recall_rows(graph, size, x.device)):
         return GraphView(found.structure.edges, found.weight, rule, found)
 
-    (edges, weight, *_), owner = as_given(x, graph, given, rule), _owner(graph)
+    edges, weight, *_ = as_given(x, graph, given, rule)
+    adjacency, weight = snapshot(graph, edges, weight, size, given, reverse)
+    return GraphView(adjacency.structure.edges, weight, rule, adjacency)
+
+
+def snapshot(
+    graph: Any, edges: Tensor, weight: Tensor | None, size: Size, given: Any, reverse: bool = False
+) -> tuple[Adjacency, Tensor | None]:
+    """`cache.lookup` of what was read from a raw `graph`, beside which weights may be `given`."""
+    owner = _owner(graph)
     if given is None and owner is graph:  # a matrix has values even when it has no weights
         weight = formats.unless_ones(weight)
     adjacency, weight = cache.lookup(owner, edges, weight, size, reverse=reverse)
-    if is_whole:
+    if given is None and not reverse:
         cache.remember_rows(graph, adjacency)
-    return GraphView(adjacency.structure.edges, weight, rule, adjacency)
+    return adjacency, weight

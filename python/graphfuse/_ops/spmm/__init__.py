@@ -1,0 +1,1 @@
+"""The sum, mean, maximum or minimum over each node's neighbours."""

@@ -1,0 +1,55 @@
+"""The public spmm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _backends, _torch
+from ..._graph import rectangular
+from ..._public import public
+from . import ops
+from .aggregation import SIGNS
+from .arguments import check_sources, checked_reduce
+
+
+@public()
+def spmm(
+    adjacency: Any,
+    x: Tensor,
+    reduce: str = "sum",
+    *,
+    edge_weight: Tensor | None = None,
+    num_targets: int | None = None,
+) -> Tensor:
+    """out_i = reduce(w_ij * x_j) over the edges j -> i, or zeros if i has none.
+
+    The edges are used as given: no loops are added, and nothing is normalised.
+
+    Args:
+        adjacency: a Graph, or anything that Graph accepts, with S sources and T targets. Gradients
+            reach a sparse matrix's values.
+        x: [S, D] or [S, H, C]. The result is [T, D] or [T, H, C].
+        reduce: "sum", "mean", "max" or "min". The mean divides by the count of edges. Tied maxima
+            share the gradient equally.
+        edge_weight: [E], or [E, H] with heads, if `adjacency` has no weights. Gradients reach it.
+        num_targets: T, if `adjacency` does not state it. By default S.
+
+    >>> x = torch.tensor([[1.0], [5.0], [3.0]])
+    >>> gf.spmm(torch.tensor([[0, 1, 2], [0, 0, 1]]), x, "max", num_targets=2).flatten()
+    tensor([5., 3.])
+    """
+    check_sources(x)
+    reduce = checked_reduce(reduce)
+    out = _apply(x, rectangular.laid_out(x, adjacency, edge_weight, num_targets), reduce)
+    return out if x.dim() == 2 else out.unflatten(1, x.shape[1:])
+
+
+@_torch.untraced_on_old_torch
+def _apply(x: Tensor, edges: rectangular.Edges, reduce: str) -> Tensor:
+    index, weight, num_targets, _ = edges
+    # torch.jit.trace runs the call again under no_grad, and wants the same op both times.
+    keep = reduce in SIGNS and torch.is_grad_enabled() and not torch.jit.is_tracing()
+    keep = keep and (x.requires_grad or (weight is not None and weight.requires_grad))
+    problem = (weight, index, x.shape[0], num_targets, reduce, _backends.name_for(x.device))
+    return ops.spmm(x if x.dim() == 2 else x.flatten(1), keep, *problem)[0]
