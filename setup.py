@@ -1,7 +1,9 @@
 """Builds csrc/ as a plain C library. It needs neither torch nor Python's headers."""
 
 import os
+import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
-NEEDS_OPENMP = "#include <omp.h>\nint probe() { return omp_get_thread_num(); }\n"
+NEEDS_OPENMP = "void probe(int* n) {\n#pragma omp parallel\n*n = _OPENMP;\n}\n"
 NAMES_X86 = '#ifdef __x86_64__\nconst char* probe = "built for x86-64";\n#endif\n'
 
 
@@ -36,8 +38,9 @@ class BuildKernels(build_ext):
         return []
 
     def build_extension(self, ext: Extension) -> None:
-        # Apple's Clang has no OpenMP; the kernels then run on one thread.
-        openmp = ["-fopenmp"] if self.probe(NEEDS_OPENMP, "-fopenmp") else []
+        if sys.platform == "win32":
+            raise CCompilerError("the C++ kernels need a POSIX system; plain PyTorch will be used")
+        openmp, runtime = self.openmp_flags()
         # The compiler is asked, since it may build for a machine other than this one.
         is_x86 = b"built for x86-64" in self.probe(NAMES_X86)
         isas = ["AVX512", "AVX2", "BASELINE"] if is_x86 else ["BASELINE"]
@@ -57,18 +60,27 @@ class BuildKernels(build_ext):
         # The linker keeps the first copy of an inline function, so plain code leads.
         objects = [name for names in reversed(compiled) for name in names]
         self.compiler.link_shared_object(
-            objects, self.get_ext_fullpath(ext.name), extra_postargs=openmp, target_lang="c++"
+            objects, self.get_ext_fullpath(ext.name), extra_postargs=runtime, target_lang="c++"
         )
 
-    def probe(self, code: str, *flags: str) -> bytes:
+    def openmp_flags(self) -> tuple[list[str], list[str]]:
+        """For the compiler and for the linker. Without any, the kernels run on one thread."""
+        choices = [(["-fopenmp"], ["-fopenmp"])]
+        if sys.platform == "darwin":
+            # Apple's Clang takes the flag only through -Xclang. A second runtime would abort the
+            # process, so none is linked: the symbols are found at load time, in torch's.
+            choices = [(["-Xclang", "-fopenmp"], []), (["-fopenmp"], [])]
+        return next((flags for flags in choices if self.probe(NEEDS_OPENMP, *flags)), ([], []))
+
+    def probe(self, code: str, compiling: Sequence[str] = (), linking: Sequence[str] = ()) -> bytes:
         """The library built from `code`, or nothing if that fails."""
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.cpp")
             probe.write_text(code)
             try:
-                objects = self.compiler.compile([str(probe)], folder, extra_postargs=list(flags))
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=[*compiling])
                 self.compiler.link_shared_object(
-                    objects, f"{probe}.so", extra_postargs=list(flags), target_lang="c++"
+                    objects, f"{probe}.so", extra_postargs=[*linking], target_lang="c++"
                 )
             except CCompilerError:
                 return b""

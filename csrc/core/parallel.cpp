@@ -10,7 +10,7 @@
 #include "core/interrupt.h"
 
 #ifdef _OPENMP
-#include <omp.h>
+extern "C" int omp_get_thread_num();  // Apple's Clang comes without <omp.h>
 #endif
 
 namespace graphfuse {

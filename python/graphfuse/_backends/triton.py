@@ -1,6 +1,13 @@
 """Whether the kernels of the `graphfuse_triton` package can be loaded."""
 
+import sys
+
 OLDEST = (3, 4)
+_REMEDY = (
+    "which GPU builds of torch bring from torch 2.8 on; otherwise run: pip install 'triton>=3.4'"
+    if sys.platform == "linux"
+    else "and PyPI's `triton` package is for Linux and WSL only"
+)
 
 try:
     import triton
@@ -10,6 +17,5 @@ try:
     from graphfuse_triton.core.runtime import why_not as why_not
 except (ImportError, AttributeError) as error:
     raise ImportError(
-        f"the triton back end needs Triton 3.4 or later ({error}), which GPU builds of torch "
-        "bring from torch 2.8 on; otherwise run: pip install 'triton>=3.4'"
+        f"the triton back end needs Triton 3.4 or later ({error}), {_REMEDY}"
     ) from error

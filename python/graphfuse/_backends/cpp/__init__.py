@@ -3,7 +3,9 @@
 import ctypes
 import os
 import struct
+import sys
 import threading
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,13 +17,24 @@ ISAS = ("baseline", "avx2", "avx512")
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 _REBUILD = "reinstall graphfuse with `pip install --no-cache-dir -v`"
 
-try:
-    _library = ctypes.CDLL(str(Path(__file__).with_name("libgraphfuse.cpu.so")))
-except OSError as error:
-    raise ImportError(
-        f"its C++ kernels were not built or cannot be loaded ({error}). Install a C++17 compiler "
-        f"(GCC or Clang), then {_REBUILD}"
-    ) from error
+
+def _load(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        if sys.platform == "win32":
+            problem = "do not support Windows, with any compiler; they do run under WSL"
+        elif not path.exists():
+            compiler = "`xcode-select --install`" if sys.platform == "darwin" else "GCC or Clang"
+            problem = f"were not built. Install a C++17 compiler ({compiler}), then {_REBUILD}"
+        elif sys.platform == "darwin" and not torch.backends.openmp.is_available():
+            problem = "use torch's OpenMP runtime, and this torch has none; install PyPI's torch"
+        else:
+            problem = f"cannot be loaded ({error}). To build them for this machine, {_REBUILD}"
+        raise ImportError(f"its C++ kernels {problem}") from error
+
+
+_library = _load(Path(__file__).with_name("libgraphfuse.cpu.so"))
 
 
 def why_not(device: torch.device) -> str | None:
@@ -89,3 +102,10 @@ isa = ISAS.index(_wanted)
 kernel("degrees")  # refuses a library left over from another version
 _watch_signals()
 _raise_interruption = ctypes.PYFUNCTYPE(ctypes.c_int64)(("gf_raise_interruption", _library))
+if not function("is_threaded")() and torch.get_num_threads() > 1:
+    warnings.warn(
+        "graphfuse's C++ kernels were built without OpenMP, so they use one thread. Install a "
+        f"compiler that has it (GCC, Apple's Clang, or Clang with libomp), then {_REBUILD}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
