@@ -10,7 +10,14 @@ def compute_dtype(storage: torch.dtype) -> torch.dtype:
 
 def total_dtype(device: torch.device) -> torch.dtype:
     """The dtype of degrees and of sums over all nodes."""
+    if device.type == "xpu":
+        return torch.float64 if torch.xpu.get_device_properties(device).has_fp64 else torch.float32
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to work in float64 on a tensor of this device."""
+    return device if total_dtype(device) == torch.float64 else torch.device("cpu")
 
 
 def state_dtype(storage: torch.dtype, *, stores: int, normalized: bool) -> torch.dtype:

@@ -1,7 +1,9 @@
 """The measures of the ResNorm and GCN+ papers, none of which forms an N x N matrix.
 
 Functions that take an ``edge_index`` read it as a simple undirected graph: direction, duplicates
-and self loops are ignored. Sums over features are taken in float64, and nothing is differentiable.
+and self loops are ignored. Sums over features are taken in float64, on the CPU if the device has
+none, and nothing is differentiable. As in OGB, classes may be ``[N, 1]``, and a NaN label is left
+out.
 """
 
 from collections.abc import Sequence
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor
 
 import graphfuse as gf
+
+from ._precision import float64_device
 
 __all__ = [
     "Group",
@@ -46,17 +50,20 @@ def smoothness_score(x: Tensor, graph: Any) -> float:
 
     ``graph`` is anything `graphfuse.propagate` takes; the paper's P is the default one.
     """
-    x = _matrix(x, "x").double()
-    return float((x * (x - gf.propagate(x, graph))).sum())
+    wide = _float64(_matrix(x, "x"))
+    if wide.device != x.device:
+        built = graph if isinstance(graph, gf.Graph) else gf.Graph(graph, num_nodes=len(x))
+        graph = built.to(wide.device)
+    return float((wide * (wide - gf.propagate(wide, graph))).sum())
 
 
 def smoothness_ratios(x: Tensor, edge_index: Tensor) -> Smoothness:
     """The GCN+ paper's Eq. 5 and 6: the mean squared distance over linked pairs and over
     unlinked pairs, as shares of their sum. Both are NaN if all rows are equal.
     """
-    x = _matrix(x, "x").double()
+    x = _float64(_matrix(x, "x"))
     nodes = len(x)
-    pairs = _pairs(edge_index, nodes)
+    pairs = _pairs(edge_index, nodes).to(x.device)
     linked = pairs.shape[1]
     unlinked = nodes * (nodes - 1) // 2 - linked
     if linked == 0 or unlinked == 0:
@@ -73,17 +80,22 @@ def smoothness_ratios(x: Tensor, edge_index: Tensor) -> Smoothness:
 
 
 def intra_class_rate(y: Tensor, edge_index: Tensor) -> Tensor:
-    """For each node, the share of its neighbours in its own class; NaN if it has none."""
+    """For each node, the share of its labelled neighbours in its own class; NaN if it has none."""
+    y = y[:, 0] if y.shape[1:] == (1,) else y
     if y.dim() != 1:
         raise ValueError(f"y must hold one class per node, got shape {tuple(y.shape)}")
     pairs = _pairs(edge_index, len(y))
+    pairs = pairs[:, ~y.isnan()[pairs].any(0)]
     alike = pairs[:, y[pairs[0]] == y[pairs[1]]]
     return _degree(alike, len(y)) / _degree(pairs, len(y))
 
 
 def accuracy(logits: Tensor, y: Tensor) -> float:
-    """The share of right answers. ``y`` is ``[N]`` classes, or ``[N, tasks]`` of 0 and 1."""
-    return float(_correct(logits, y).mean())
+    """The share of right answers. ``y`` is ``[N]`` classes, or ``[N, tasks]`` of 0 and 1.
+
+    With several tasks it is the mean of their shares, as OGB scores it.
+    """
+    return _Answers.of(logits, y).accuracy()
 
 
 def roc_auc(logits: Tensor, y: Tensor) -> float:
@@ -99,7 +111,7 @@ def roc_auc(logits: Tensor, y: Tensor) -> float:
             areas.append(int(below + not_above) / (2 * len(positive) * len(negative)))
     if not areas:
         raise ValueError("ROC-AUC needs a task with both a positive and a negative node")
-    return float("nan") if logits.isnan().any() else sum(areas) / len(areas)
+    return float("nan") if (logits.isnan() & ~y.isnan()).any() else sum(areas) / len(areas)
 
 
 def accuracy_by_degree(
@@ -117,11 +129,12 @@ def accuracy_by_degree(
     """
     if list(bounds) != sorted(set(bounds)):
         raise ValueError(f"bounds must increase, got {list(bounds)}")
-    chosen = slice(None) if nodes is None else nodes
-    correct = _correct(logits, y)[chosen]
+    answers = _Answers.of(logits, y)
+    chosen = answers.labelled_among(nodes)
     degree = _degree(_pairs(edge_index, len(y)), len(y))[chosen]
     group = torch.bucketize(degree, degree.new_tensor(bounds))
-    return _groups(degree, correct, [(group == g).nonzero()[:, 0] for g in range(len(bounds) + 1)])
+    members = [(group == g).nonzero()[:, 0] for g in range(len(bounds) + 1)]
+    return _groups(degree, answers.at(chosen), members)
 
 
 def accuracy_by_nstd(
@@ -130,37 +143,65 @@ def accuracy_by_nstd(
     """Accuracy over ``nodes`` in groups of equal size, from the smallest NStd of the logits up."""
     if groups < 1:
         raise ValueError(f"groups must be at least 1, got {groups}")
-    chosen = slice(None) if nodes is None else nodes
-    correct = _correct(logits, y)[chosen]
-    nstd = logits.detach()[chosen].double().std(1, correction=0)
-    return _groups(nstd, correct, nstd.argsort(stable=True).tensor_split(groups))
+    answers = _Answers.of(logits, y)
+    chosen = answers.labelled_among(nodes)
+    nstd = _float64(logits.detach()[chosen]).std(1, correction=0)
+    return _groups(nstd, answers.at(chosen), nstd.argsort(stable=True).tensor_split(groups))
 
 
-def _groups(key: Tensor, correct: Tensor, members: Sequence[Tensor]) -> list[Group]:
+class _Answers(NamedTuple):
+    """Masks of shape ``[N, tasks]``; classes are one task."""
+
+    right: Tensor
+    labelled: Tensor
+    undefined: Tensor  # labelled, but a logit is NaN
+
+    @staticmethod
+    def of(logits: Tensor, y: Tensor) -> "_Answers":
+        nodes, columns = _matrix(logits, "logits").shape
+        if y.shape == (nodes,) or (y.shape == (nodes, 1) and columns > 1):
+            y = y.reshape(nodes, 1)
+            if (y >= columns).any():
+                raise ValueError(
+                    f"y has a class above {columns - 1}, the last column of logits; for one "
+                    "logit per binary task, give y the shape of logits"
+                )
+            predicted, is_nan = logits.argmax(1, keepdim=True), logits.isnan().any(1, keepdim=True)
+        elif y.shape == logits.shape and columns > 0 and ((y == 0) | (y == 1) | y.isnan()).all():
+            predicted, is_nan = logits > 0, logits.isnan()
+        else:
+            raise ValueError(
+                f"for logits of shape {tuple(logits.shape)}, y must be one class per node or one 0 "
+                f"or 1 per logit; got shape {tuple(y.shape)}"
+            )
+        labelled = ~y.isnan()
+        return _Answers(predicted == y, labelled, is_nan & labelled)
+
+    def at(self, nodes: Tensor) -> "_Answers":
+        return _Answers(*(mask[nodes] for mask in self))
+
+    def labelled_among(self, nodes: Tensor | None) -> Tensor:
+        """Ids, from ids or a mask."""
+        ids = torch.arange(len(self.right), device=self.right.device)
+        ids = ids if nodes is None else ids[nodes]
+        return ids[self.labelled[ids].any(1)]
+
+    def accuracy(self) -> float:
+        counts = zip(self.right.sum(0).tolist(), self.labelled.sum(0).tolist(), strict=True)
+        shares = [right / labelled for right, labelled in counts if labelled]
+        return sum(shares) / len(shares) if shares and not self.undefined.any() else float("nan")
+
+
+def _groups(key: Tensor, answers: _Answers, members: Sequence[Tensor]) -> list[Group]:
     return [
-        Group(key[ids].min().item(), key[ids].max().item(), len(ids), float(correct[ids].mean()))
+        Group(key[ids].min().item(), key[ids].max().item(), len(ids), answers.at(ids).accuracy())
         for ids in members
         if len(ids)
     ]
 
 
-def _correct(logits: Tensor, y: Tensor) -> Tensor:
-    """Per node: 1 or 0, or with several tasks the share that is right. NaN if a logit is."""
-    if y.shape == _matrix(logits, "logits").shape[:1]:
-        if (y >= logits.shape[1]).any():
-            raise ValueError(
-                f"y has a class above {logits.shape[1] - 1}, the last column of logits; for one "
-                "logit per binary task, give y the shape of logits"
-            )
-        correct = (logits.argmax(1) == y).double()
-    elif y.shape == logits.shape and y.shape[1] > 0 and bool(((y == 0) | (y == 1)).all()):
-        correct = ((logits > 0) == y.bool()).double().mean(1)
-    else:
-        raise ValueError(
-            f"for logits of shape {tuple(logits.shape)}, y must be one class per node or one 0 or "
-            f"1 per logit; got shape {tuple(y.shape)}"
-        )
-    return correct.masked_fill_(logits.isnan().any(1), torch.nan)
+def _float64(x: Tensor) -> Tensor:
+    return x.to(float64_device(x.device)).double()
 
 
 def _matrix(x: Tensor, name: str) -> Tensor:

@@ -94,6 +94,30 @@ def test_accuracy_does_not_hide_nan(y):
     assert torch.tensor(metrics.accuracy(torch.full((2, 3), torch.nan), y)).isnan()
 
 
+@pytest.mark.parametrize("shape", [(N,), (N, 1)])
+def test_nodes_with_a_nan_label_are_left_out(case, shape):
+    logits, y, edge_index, adjacency = case
+    known = torch.arange(N) % 3 != 0
+    partial = y.float().where(known, torch.nan).view(shape)
+    logits[0] = torch.nan
+    right = int((logits.argmax(1) == y)[known].sum())
+    assert metrics.accuracy(logits, partial) == right / int(known.sum())
+    assert metrics.accuracy_by_nstd(logits, partial) == metrics.accuracy_by_nstd(logits, y, known)
+    by_degree = metrics.accuracy_by_degree(logits, y, edge_index, known)
+    assert metrics.accuracy_by_degree(logits, partial, edge_index) == by_degree
+    among_known = (adjacency * known * known[:, None]).nonzero().T
+    rates = metrics.intra_class_rate(partial, edge_index), metrics.intra_class_rate(y, among_known)
+    torch.testing.assert_close(*rates, equal_nan=True)
+
+
+def test_each_task_is_scored_on_its_own_labels():
+    logits = torch.tensor([[1.0, -1, 1], [2, 3, 1], [-1, torch.nan, 1]])
+    y = torch.tensor([[1, 0, torch.nan], [0, 1, torch.nan], [1, torch.nan, torch.nan]])
+    assert metrics.accuracy(logits, y) == pytest.approx((1 / 3 + 1) / 2)
+    assert metrics.roc_auc(logits, y) == (0 + 1) / 2
+    assert metrics.accuracy(logits[:, :1], y[:, :1]) == 1 / 3
+
+
 def test_roc_auc_counts_ties_as_half_and_skips_one_sided_tasks():
     torch.manual_seed(0)
     logits, y = torch.randint(5, (40, 4)).float(), torch.randint(2, (40, 4))
@@ -115,7 +139,7 @@ X, Y, EDGE = torch.eye(3), torch.arange(3), torch.tensor([[0], [1]])
         (lambda: metrics.smoothness_ratios(X, EDGE[:, :0]), "linked and unlinked"),
         (lambda: metrics.smoothness_ratios(X[0], EDGE), r"must be \[N, D\]"),
         (lambda: metrics.intra_class_rate(Y, EDGE.T), r"must be \[2, E\]"),
-        (lambda: metrics.accuracy(X, Y[:, None]), "one class per node"),
+        (lambda: metrics.accuracy(X, Y[:2, None]), "one class per node"),
         (lambda: metrics.accuracy(X[:, :1], Y % 2), "one logit per binary task"),
         (lambda: metrics.accuracy_by_degree(X, Y, EDGE, bounds=(2, 1)), "must increase"),
         (lambda: metrics.roc_auc(X, torch.ones(3, 3)), "positive and a negative"),
