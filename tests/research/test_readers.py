@@ -1,6 +1,8 @@
 import email.message
 import gzip
 import io
+import shutil
+import signal
 import urllib.request
 import zipfile
 
@@ -99,6 +101,13 @@ def test_planetoid_test_nodes_must_be_new(tmp_path, first):
         load_dataset("Cora", tmp_path)
 
 
+def test_a_stray_planetoid_test_node_is_refused(tmp_path):
+    path = lookalikes.write_planetoid(tmp_path) / "ind.cora.test.index"
+    np.savetxt(path, [10**9, *range(561, 660)], fmt="%d")
+    with pytest.raises(ValueError, match=f"{path.name} lists node 1000000000"):
+        load_dataset("Cora", tmp_path)
+
+
 def test_truncated_physics_file_is_named(tmp_path):
     path = lookalikes.write_physics(tmp_path)
     path.write_bytes(path.read_bytes()[:-100])
@@ -152,6 +161,10 @@ def test_ogb_contents_from_raw_files_and_from_the_cache(tmp_path, monkeypatch, n
         ("raw/num-node-list", lambda rows: rows * 2, "one number"),
         ("split/species/test", lambda rows: rows + rows[:1], "already in the split"),
         ("split/species/valid", lambda rows: rows[1:], "incomplete"),
+        ("split/species/train", lambda rows: ["0", *rows], "row 1, .* header"),
+        ("split/species/valid", lambda rows: ["0", *rows], "row 1, .* header"),
+        ("split/species/test", lambda rows: ["0", *rows], "row 1, .* header"),
+        ("raw/edge", lambda rows: ["0,1", *rows], "header"),
     ],
 )
 def test_inconsistent_ogb_file_is_named_and_nothing_is_cached(tmp_path, stem, change, cause):
@@ -177,6 +190,38 @@ def test_damaged_ogb_file_is_named_even_after_caching(tmp_path, damage, cause):
     damage(folder / "raw/node-feat.csv.gz")
     with pytest.raises((OSError, ValueError), match=f"node-feat.csv.gz {cause}"):
         load_dataset("ogbn-arxiv", tmp_path)
+
+
+@pytest.mark.parametrize("inner", ["", "arxiv", "ogbn_arxiv"])
+def test_ogb_files_may_be_gunzipped_or_one_folder_deeper(tmp_path, inner):
+    origin, _ = lookalikes.write_ogb(tmp_path / "origin", "ogbn-arxiv")
+    folder = tmp_path / "ogbn_arxiv" / inner
+    shutil.copytree(origin, folder)
+    for path in folder.glob("raw/*.gz"):
+        path.with_suffix("").write_bytes(gzip.decompress(path.read_bytes()))
+        path.unlink()
+    ours, expected = (load_dataset("ogbn-arxiv", root) for root in (tmp_path, origin.parent))
+    assert torch.equal(ours.x, expected.x)
+    assert torch.equal(ours.edge_index, expected.edge_index)
+
+    (folder / "raw/edge.csv").write_text("source,target\n")
+    with pytest.raises(ValueError, match=r"edge\.csv .* line 1"):
+        load_dataset("ogbn-arxiv", tmp_path)
+    (folder / "raw/edge.csv").unlink()
+    with pytest.raises(FileNotFoundError, match="restore it from OGB's archive"):
+        load_dataset("ogbn-arxiv", tmp_path)
+
+
+def test_ctrl_c_while_parsing_is_not_blamed_on_the_file(tmp_path):
+    def interrupt_once(*_):
+        monkeypatch.undo()
+        signal.default_int_handler(signal.SIGINT, None)
+
+    lookalikes.write_ogb(tmp_path, "ogbn-arxiv")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(gzip.GzipFile, "read1", interrupt_once)
+        with pytest.raises(KeyboardInterrupt):
+            load_dataset("ogbn-arxiv", tmp_path)
 
 
 def test_damaged_cache_is_rebuilt(tmp_path):
@@ -216,11 +261,15 @@ def test_downloads(tmp_path, monkeypatch):
     assert len(files_under(root)) == len(files_under(origin))
 
 
-def test_an_archive_put_in_the_root_is_used_and_kept(tmp_path):
+def test_an_archive_put_in_the_root_is_unpacked_whole_and_kept(tmp_path):
     folder, _ = lookalikes.write_ogb(tmp_path / "origin", "ogbn-proteins")
+    only_for_ogb = ("RELEASE_v1.txt", "raw/node_species.csv.gz")
+    for name in only_for_ogb:
+        (folder / name).write_text(name)
     (tmp_path / "proteins.zip").write_bytes(zipped(folder, "proteins"))
     assert load_dataset("ogbn-proteins", tmp_path).y.shape == (30, 112)
     assert (tmp_path / "proteins.zip").exists()
+    assert all((tmp_path / "ogbn_proteins" / name).read_text() == name for name in only_for_ogb)
 
 
 @pytest.mark.parametrize(

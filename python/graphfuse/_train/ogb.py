@@ -1,6 +1,5 @@
 """Downloading and caching OGB's node data sets, in the ``ogb`` package's folder layout."""
 
-import shutil
 import warnings
 import zipfile
 from pathlib import Path
@@ -20,16 +19,43 @@ def load_ogb(name: str, root: Path) -> Dataset:
     folder = root / name.replace("-", "_")
     if not folder.exists() or not any(folder.iterdir()):
         _fetch(name, folder)
-    stamp = _stamp([folder / file for file in ogb_csv.raw_files(name).values()])
+    folder = _data_folder(folder)
+    paths = {role: _find(folder / file) for role, file in ogb_csv.raw_files(name).items()}
+    stamp = _stamp(list(paths.values()))
     dataset = _read_cache(folder / _CACHE, stamp)
     if dataset is None:
-        dataset = ogb_csv.parse(name, folder)
+        dataset = ogb_csv.parse(name, paths)
         _write_cache(folder / _CACHE, stamp, dataset)
     return dataset
 
 
+def _data_folder(folder: Path) -> Path:
+    """Unpacking the archive by hand inside ``folder`` leaves the data one level down."""
+    inner = sorted(raw.parent for raw in folder.glob("*/raw"))
+    if (folder / "raw").exists() or not inner:
+        return folder
+    if len(inner) > 1:
+        names = ", ".join(path.name for path in inner)
+        raise ValueError(f"{folder} holds several data sets ({names}); move all but one elsewhere")
+    return inner[0]
+
+
+def _find(packed: Path) -> Path:
+    """A .csv.gz file, or else the .csv that gunzip leaves."""
+    for path in (packed, packed.with_suffix("")):
+        if path.is_file():
+            return path
+    raise FileNotFoundError(
+        f"{packed} is missing, and so is {packed.stem}; restore it from OGB's archive, or give "
+        "another --root to download the data there"
+    )
+
+
 def _fetch(name: str, folder: Path) -> None:
-    """Unpack OGB's archive, which is downloaded unless it already lies beside ``folder``."""
+    """Unpack OGB's archive, which is downloaded unless it already lies beside ``folder``.
+
+    All of it: ``ogb`` offers to delete a folder that lacks the release note, and reads more files.
+    """
     stem = name.removeprefix("ogbn-")
     path = folder.with_name(f"{stem}.zip")
     supplied = path.exists()
@@ -38,9 +64,11 @@ def _fetch(name: str, folder: Path) -> None:
     try:
         with staged(folder) as scratch, reading(path), zipfile.ZipFile(path) as archive:
             for file in ogb_csv.raw_files(name).values():
-                (scratch / file).parent.mkdir(parents=True, exist_ok=True)
-                with archive.open(f"{stem}/{file}") as source, (scratch / file).open("wb") as copy:
-                    shutil.copyfileobj(source, copy)
+                archive.getinfo(f"{stem}/{file}")  # raises if it is absent
+            for member in archive.infolist():
+                top, _, member.filename = member.filename.partition("/")
+                if top == stem and member.filename:
+                    archive.extract(member, scratch)
     finally:
         if not supplied:
             path.unlink()
@@ -48,7 +76,7 @@ def _fetch(name: str, folder: Path) -> None:
 
 def _stamp(paths: list[Path]) -> np.ndarray:
     """Changes whenever a raw file does."""
-    stats = [path.stat() for path in paths if path.exists()]
+    stats = [path.stat() for path in paths]
     return np.array([(stat.st_size, stat.st_mtime_ns) for stat in stats])
 
 

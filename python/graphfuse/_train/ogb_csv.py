@@ -1,4 +1,4 @@
-"""Parsing and checking the gzipped CSV files of ogbn-arxiv and ogbn-proteins."""
+"""Parsing and checking the CSV files of ogbn-arxiv and ogbn-proteins."""
 
 import gzip
 import itertools
@@ -15,6 +15,7 @@ from .files import reading
 _CHUNK_ROWS = 1 << 20  # proteins has 40M rows of edge features, which are never all in memory
 _LARGEST = float(np.finfo(np.float32).max)
 _SHARED = ("num-node-list", "num-edge-list", "edge", "node-label")
+_NO_HEADER = "if its first row is a header, remove that"
 
 
 def raw_files(name: str) -> dict[str, str]:
@@ -24,11 +25,8 @@ def raw_files(name: str) -> dict[str, str]:
     return files | {role: f"split/{split}/{role}.csv.gz" for role in Split._fields}
 
 
-def parse(name: str, folder: Path) -> Dataset:
-    paths = {role: folder / file for role, file in raw_files(name).items()}
-    for path in paths.values():  # before the minute of parsing, not after it
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is missing; remove {folder} to download it afresh")
+def parse(name: str, paths: dict[str, Path]) -> Dataset:
+    """``paths`` has the roles of `raw_files`."""
     nodes, edge_count = _count(paths["num-node-list"]), _count(paths["num-edge-list"])
     by_nodes, by_edges = paths["num-node-list"], paths["num-edge-list"]
 
@@ -61,12 +59,15 @@ def _chunks(path: Path, columns: int) -> Iterator[np.ndarray]:
                     done += len(values)
                     yield values
         except ValueError as error:
+            if "Calling read(nbytes) on source failed" in str(error):  # pandas' name for Ctrl-C
+                raise KeyboardInterrupt from None
             raise ValueError(_first_bad_line(path, columns, done) or error) from error
 
 
 def _first_bad_line(path: Path, columns: int, good_lines: int) -> str | None:
     """Pandas names no line for a bad value, and takes the first line's width for the right one."""
-    with gzip.open(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+    opener = gzip.open if path.suffix == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
         for number, line in itertools.islice(enumerate(file, 1), good_lines, None):
             cells = line.split(",")
             if line.strip() and (len(cells) != columns or not all(map(_is_number, cells))):
@@ -111,22 +112,32 @@ def _count(path: Path) -> int:
 
 def _check_rows(path: Path, found: int, expected: int, authority: Path) -> None:
     if found != expected:
-        raise ValueError(f"{path} has {found} rows, but {authority.name} says {expected}")
+        hint = f"; {_NO_HEADER}" if found == expected + 1 else ""
+        raise ValueError(f"{path} has {found} rows, but {authority.name} says {expected}{hint}")
 
 
 def _split(paths: dict[str, Path], nodes: int) -> Split:
     """OGB puts every node in exactly one part, so a short or overlapping file shows."""
-    parts, uses = [], np.zeros(nodes, dtype=np.int64)
-    for role in Split._fields:
-        ids = _ids(paths[role], 1, nodes)[:, 0]
-        uses += np.bincount(ids, minlength=nodes)
-        if uses.max() > 1:
-            raise ValueError(f"{paths[role]} lists node {uses.argmax()}, already in the split")
-        parts.append(torch.from_numpy(ids).long())
+    parts = {paths[role]: _ids(paths[role], 1, nodes)[:, 0] for role in Split._fields}
+    uses = np.bincount(np.concatenate(list(parts.values())), minlength=nodes)
+    if uses.max() > 1:
+        raise ValueError(_listed_twice(parts, int((uses > 1).argmax())))
     if uses.min() == 0:
         names = ", ".join(str(paths[role]) for role in Split._fields)
         raise ValueError(f"node {uses.argmin()} is in none of {names}; one is incomplete")
-    return Split(*parts)
+    return Split(*(torch.from_numpy(ids).long() for ids in parts.values()))
+
+
+def _listed_twice(parts: dict[Path, np.ndarray], node: int) -> str:
+    places = [(path, row + 1) for path, ids in parts.items() for row in np.flatnonzero(ids == node)]
+    # Pandas heads an unnamed column with 0, which reads as a node.
+    places.sort(key=lambda place: node == 0 and place[1] == 1)
+    (first, first_row), (path, row) = places[0], places[-1]
+    hint = f"; {_NO_HEADER}" if node == 0 and row == 1 else ""
+    return (
+        f"{path} lists node {node} in row {row}, but it is already in the split (row {first_row} "
+        f"of {first.name}){hint}"
+    )
 
 
 def _mean_over_edges(path: Path, edges: np.ndarray, nodes: int, authority: Path) -> np.ndarray:

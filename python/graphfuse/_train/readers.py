@@ -44,6 +44,13 @@ def _load_planetoid(folder: Path, prefix: str) -> Dataset:
             raise ValueError(
                 f"{paths[one]} has {rows[one]} rows, but {paths[other]} has {rows[other]}"
             )
+    # PyG pads CiteSeer's features up to the largest of these ids.
+    test_ids = planetoid.read_file(str(folder), prefix, "test.index")
+    if (strays := test_ids[(test_ids < 0) | (test_ids >= rows["graph"])]).numel():
+        raise ValueError(
+            f"{paths['test.index']} lists node {int(strays[0])}, but {paths['graph']} has "
+            f"{rows['graph']} nodes"
+        )
     try:
         data = planetoid.read_planetoid_data(str(folder), prefix)
     except (IndexError, RuntimeError) as error:
