@@ -128,7 +128,7 @@ def complete(settings: Settings, args: argparse.Namespace) -> list[Run]:
         trainer = Trainer(_load(settings.dataset, args.root), settings, torch.device(args.device))
         for seed in range(len(runs), args.runs):
             runs.append(trainer.fit(seed, progress=sys.stderr.isatty())[0])
-            results.write(path, results.summarize(trainer, runs))
+            results.write(path, results.summarize(trainer, runs, args.runs))
     return runs[: args.runs]
 
 

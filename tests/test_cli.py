@@ -7,9 +7,10 @@ import scipy.io
 import scipy.sparse
 import torch
 
-from graphfuse._cli import graph_file, main
+from graphfuse._cli import demo, graph_file, limits, main
 
 MATRIX_MARKET = b"%%MatrixMarket matrix coordinate real general\n% note\n4 4 2\n1 2 0.5\n3 1 2.25\n"
+ARRAY = b"%%MatrixMarket matrix array real "
 SYMMETRIC = b"%%MatrixMarket matrix coordinate integer symmetric\n3 3 2\n2 1 -4\n3 3 -1\n"
 
 
@@ -58,6 +59,8 @@ SAME_GRAPH = {
     "shouted.mtx": MATRIX_MARKET.upper(),
     "pasted.mtx": MATRIX_MARKET.replace(b" ", "\N{NO-BREAK SPACE}".encode()),
     "one-percent.mtx": MATRIX_MARKET[1:],
+    "signed.mtx": MATRIX_MARKET.replace(b"3 1 2.25", b"+3 1 +0.225e+1"),
+    "gaps.mtx": MATRIX_MARKET.replace(b"0.5\n", b"0.5\n \n\n"),
     "mislabelled.mtx": MATRIX_MARKET.replace(b"real", b"integer"),
 }
 
@@ -86,7 +89,15 @@ def test_a_symmetric_matrix_with_negative_values(tmp_path, capsys):
         ("graph.csv", b"0,1\n", "expected a .npz"),
         ("text.npz", b"0,1\n", "not a zip"),
         ("cut.npz", b"PK\x03\x04", "cannot read"),
-        ("cut.mtx", MATRIX_MARKET[:-9], "Truncated"),
+        ("cut.mtx", MATRIX_MARKET[:-9], "truncated"),
+        ("long.mtx", MATRIX_MARKET + b"2 2 1\n", "calls for 2 entries, but it has 3"),
+        ("triangle.mtx", ARRAY + b"symmetric\n3 3\n1\n2\n", "truncated: its size calls for 6"),
+        ("skew.mtx", ARRAY + b"skew-symmetric\n3 3\n1\n2\n", "truncated: its size calls for 3"),
+        ("dense.mtx", ARRAY + b"general\n90000 90000\n1\n", "calls for 8,100,000,000"),
+        ("empty.mtx", ARRAY + b"general\n0 0\n", "no nodes"),
+        ("flat.mtx", ARRAY + b"general\n0 3\n", "square"),
+        ("entries.mtx", MATRIX_MARKET.replace(b"4 4 2", b"4 4 2000000000"), "2,000,000,000"),
+        ("nodes.mtx", MATRIX_MARKET.replace(b"4 4", b"50000000 50000000"), "50,000,000 nodes"),
         ("commas.mtx", MATRIX_MARKET.replace(b"0.5", b"0,5"), "line 4"),
         ("two-points.mtx", MATRIX_MARKET.replace(b"0.5", b"1.000.5"), "line 4"),
         ("spaced.mtx", b"\n\n" + MATRIX_MARKET.replace(b"2.25", b"2 000.25"), "line 7"),
@@ -109,3 +120,79 @@ def test_bad_graph_files_name_the_file_and_the_cause(tmp_path, capsys, name, con
     message = capsys.readouterr().err
     assert name in message
     assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("symmetry", "values", "edges"),
+    [("general", 9, 9), ("symmetric", 6, 9), ("skew-symmetric", 3, 6)],
+)
+def test_a_whole_array_is_read(tmp_path, symmetry, values, edges):
+    (tmp_path / "g.mtx").write_bytes(ARRAY + f"{symmetry}\n3 3\n".encode() + b"+1.5\n" * values)
+    assert graph_file.read(tmp_path / "g.mtx")[1].tolist() == [1.5] * edges
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"num_nodes": 2 * 10**9}, "2,000,000,000 nodes, and the limit for 1 entries is 4,194,304"),
+        ({"edge_index": [[0], [214_328_887]]}, "214,328,888 nodes"),
+        ({"num_nodes": 2.5}, "one whole number"),
+        ({"format": "coo", "shape": [10**8] * 2, "data": [1], "row": [0], "col": [1]}, "limit"),
+    ],
+)
+def test_sizes_in_an_npz(tmp_path, arrays, cause):
+    np.savez(tmp_path / "g.npz", **{"edge_index": [[0], [1]]} | arrays)
+    with pytest.raises(ValueError, match=cause):
+        graph_file.read(tmp_path / "g.npz")
+
+
+def test_the_limit_on_nodes_grows_with_the_entries():
+    limits.check_nodes(10**8, 10**6)
+    with pytest.raises(ValueError, match="is 100,000,000"):
+        limits.check_nodes(10**8 + 1, 10**6)
+
+
+@pytest.mark.parametrize("save", [save_matrix, save_arrays])
+def test_unused_arrays_are_named(tmp_path, capsys, save):
+    save(tmp_path / "g.npz")
+    graph_file.read(tmp_path / "g.npz")
+    assert not capsys.readouterr().err
+    np.savez(tmp_path / "more.npz", **np.load(tmp_path / "g.npz"), weights=[3, 4])
+    graph_file.read(tmp_path / "more.npz")
+    assert "ignoring weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [f"bench g.mtx --{flag}" for flag in ("width", "steps", "rounds")]
+    + [f"train --{flag}" for flag in ("hidden", "layers", "K", "runs", "epochs", "patience")],
+)
+def test_size_flags_have_limits(capsys, line):
+    size = 10**19 if line.endswith(("epochs", "patience")) else 10**9
+    assert main([*line.split(), str(size)]) == 1
+    assert f"{line.split()[-1]} is {size:,}, and the limit is" in capsys.readouterr().err
+
+
+def test_sizes_that_together_outgrow_the_memory(tmp_path, capsys):
+    (tmp_path / "g.mtx").write_bytes(MATRIX_MARKET.replace(b"4 4", b"4000000 4000000"))
+    assert main(["bench", str(tmp_path / "g.mtx"), "--width", "65536", "--device", "cpu"]) == 1
+    assert "65,536 on 4,000,000 nodes needs at least 6,291.5 GB" in capsys.readouterr().err
+
+
+def throw(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("run", "status", "text"),
+    [
+        (lambda _: throw(KeyboardInterrupt), 130, "interrupted"),
+        (lambda _: throw(MemoryError), 1, "error: out of memory"),
+        (lambda _: torch.empty(2**60), 1, "error: out of memory"),
+    ],
+)
+def test_a_command_that_is_stopped_prints_one_line(monkeypatch, capsys, run, status, text):
+    monkeypatch.setattr(demo, "run", run)
+    assert main(["demo"]) == status
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"graphfuse demo: {text}")

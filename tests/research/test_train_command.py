@@ -10,7 +10,7 @@ import matplotlib.image
 import pytest
 import torch
 
-from graphfuse._cli import train
+from graphfuse._cli import main, train
 from graphfuse._train import plots
 from graphfuse._train.loop import Trainer
 from graphfuse._train.readers import load_dataset
@@ -49,12 +49,44 @@ def test_result_file(command, capsys):
     assert result["test_std"] == pytest.approx(statistics.stdev(scores))
     assert set(result["settings"]) == {spec.name for spec in fields(Settings)}
     assert (result["settings"]["K"], result["settings"]["dataset"]) == (4, "Cora")
+    assert (result["complete"], result["runs_requested"]) == (True, 3)
     output = capsys.readouterr()
     assert f"{result['test_mean']:.2f}" in output.out
     assert "0/5" in output.err
 
     again = command("--norm resnorm --K 4 --seed 6 --epochs 5")
     assert again["runs"][0]["valid_loss"] == result["runs"][1]["valid_loss"]
+
+
+def test_an_interrupted_result_file_says_so(root, tmp_path, monkeypatch, capsys):
+    fit, path = Trainer.fit, tmp_path / "r.json"
+
+    def interrupted(self, seed, **options):
+        if seed == 3:
+            raise KeyboardInterrupt
+        return fit(self, seed, **options)
+
+    monkeypatch.setattr(Trainer, "fit", interrupted)
+    words = ["train", "--runs", "10", "--epochs", "1", "--root", str(root), "--json", str(path)]
+    assert main(words) == 130
+    said = capsys.readouterr().err
+    assert said == f"graphfuse train: interrupted after 3 of 10 runs; {path} holds them\n"
+    result = json.loads(path.read_text())
+    assert (result["complete"], result["runs_requested"], len(result["runs"])) == (False, 10, 3)
+
+
+@pytest.mark.parametrize(
+    ("flag", "alpha", "warns"),
+    [("--teleport 0.2", 4, False), ("--teleport 0.8", 0.25, False), ("--alpha 0.15", 0.15, True)],
+)
+def test_teleport_and_alpha(command, capsys, flag, alpha, warns):
+    assert command(f"--model appnp --epochs 1 {flag}")["settings"]["alpha"] == pytest.approx(alpha)
+    assert ("pass --teleport" in capsys.readouterr().err) == warns
+
+
+def test_a_model_that_outgrows_the_memory_is_refused(command):
+    with pytest.raises(MemoryError, match="--hidden 65,536 with --layers 1,000 needs at least"):
+        command("--model gcn --hidden 65536 --layers 1000")
 
 
 @pytest.mark.parametrize("model", MODEL_OPTIONS)
@@ -109,6 +141,9 @@ def test_smoothness_plot_shows_plain_propagation_collapsing(root):
     ("line", "message"),
     [
         ("--runs 0", "--runs must be"),
+        ("--teleport 1", "between 0 and 1"),
+        ("--teleport 0.1 --alpha 9", "only one of them"),
+        ("--teleport 0.1 --model gcn", "teleport would have no effect"),
         ("--lr nan", "lr must be finite"),
         ("--epochs 0", "epochs must be positive"),
         ("--dropout 1", "dropout must be in"),

@@ -4,8 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import torch
+
 from .. import __version__
-from . import bench, demo, info, train
+from . import bench, demo, info, limits, train
 
 _COMMANDS = {
     "info": (info, "say which back ends work here, and why not"),
@@ -13,6 +15,7 @@ _COMMANDS = {
     "bench": (bench, "compare with plain PyTorch on your own graph"),
     "train": (train, "train a model of either paper on a standard data set"),
 }
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,9 +24,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    name = parser.prog
     try:
+        args = parser.parse_args(argv)  # slow, where it starts a GPU
+        name += f" {args.command}"
+        limits.check_flags(args)
         return _COMMANDS[args.command][0].run(args)
-    except (ImportError, MemoryError, OSError, ValueError) as error:
-        print(f"graphfuse {args.command}: error: {error}", file=sys.stderr)
-        return 1
+    except KeyboardInterrupt as interrupt:
+        print(f"{name}: {str(interrupt) or 'interrupted'}", file=sys.stderr)
+        return _INTERRUPTED
+    except (ImportError, OSError, ValueError) as error:
+        problem = str(error)
+    except (MemoryError, torch.cuda.OutOfMemoryError) as error:
+        problem = str(error) or "out of memory"
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):  # it has no exception class of its own
+            raise
+        problem = f"out of memory: {str(error).splitlines()[0]}"
+    print(f"{name}: error: {problem}", file=sys.stderr)
+    return 1

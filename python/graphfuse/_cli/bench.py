@@ -8,7 +8,9 @@ from torch import Tensor
 
 import graphfuse as gf
 
-from . import graph_file, measure, peers
+from . import graph_file, limits, measure, peers
+
+_MATRICES = 6  # the input and the incoming gradient, and two results each of ours and of a peer
 
 
 def _positive(text: str) -> int:
@@ -31,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     index, weight, num_nodes = graph_file.read(args.graph)
+    size = f"--width {args.width:,} on {num_nodes:,} nodes"
+    limits.check_memory(_MATRICES * num_nodes * args.width, args.device, size)
     index, weight = index.to(args.device), None if weight is None else weight.to(args.device)
     graph = gf.Graph(index, weight, num_nodes=num_nodes)
     torch.manual_seed(0)
@@ -45,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"  {f'graphfuse ({gf.backend_for(h)})':<24}{seconds * 1e3:10.2f} ms")
     matrices = peers.propagation_matrices(index, weight, num_nodes)
     for method in peers.methods(args.device):
-        loop = peers.gcn_plus_loop(matrices, method, args.steps)
+        loop = peers.gcn_plus_loop(matrices, method, args.steps, device=args.device)
         gap = max(map(measure.relative_error, measure.forward_backward(loop, h, grad), ours))
         theirs = measure.best_seconds(loop, h, grad, args.rounds)
         print(

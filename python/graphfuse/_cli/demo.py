@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import graphfuse as gf
 
+from .._precision import float64_device
 from . import measure, peers
 from .planted import planted_edges
 
@@ -43,8 +44,11 @@ def _compare(graph: gf.Graph, edge_index: Tensor) -> bool:
     def fused(h: Tensor) -> Tensor:
         return gf.gcn_plus_resnorm(h, graph, K=_STEPS)
 
+    wide = float64_device(graph.device)
     exact = measure.forward_backward(
-        lambda h: gf.reference.gcn_plus_resnorm(h, graph, K=_STEPS), h.double(), grad.double()
+        lambda h: gf.reference.gcn_plus_resnorm(h, graph.to(wide), K=_STEPS),
+        h.to(wide).double(),
+        grad.to(wide).double(),
     )
     errors = list(map(measure.relative_error, measure.forward_backward(fused, h, grad), exact))
     agrees = all(error <= measure.TOLERANCE for error in errors)
@@ -53,11 +57,12 @@ def _compare(graph: gf.Graph, edge_index: Tensor) -> bool:
         + ("" if agrees else f"  TOO LARGE (the limit is {measure.TOLERANCE})")
     )
     matrices = peers.propagation_matrices(edge_index, None, _NODES)
-    loop = peers.gcn_plus_loop(matrices, "sparse.mm", _STEPS)
+    method = peers.methods(graph.device)[0]
+    loop = peers.gcn_plus_loop(matrices, method, _STEPS, device=graph.device)
     ours = measure.best_seconds(fused, h, grad, rounds=5)
     plain = measure.best_seconds(lambda h: gf.reference.resnorm(loop(h)), h, grad, rounds=5)
     print(f"  graphfuse      {ours * 1e3:8.1f} ms")
-    print(f"  plain PyTorch  {plain * 1e3:8.1f} ms  (torch.sparse.mm; {plain / ours:.1f}x as long)")
+    print(f"  plain PyTorch  {plain * 1e3:8.1f} ms  ({method} loop; {plain / ours:.1f}x as long)")
     return agrees
 
 
@@ -78,4 +83,4 @@ def _train(graph: gf.Graph, labels: Tensor) -> None:
             print(f"  epoch {epoch}: loss {loss.item():.3f}")
     with torch.no_grad():
         right = propagation(encoder(x), graph).argmax(1) == labels
-    print(f"  test accuracy: {right[~known].float().mean():.1%}")
+    print(f"  test accuracy: {right[~known].float().mean().item():.1%}")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from .._graph import formats
+from . import limits
 
 _BANNER = re.compile(
     rb"\s*%%?MatrixMarket[ \t]+matrix[ \t]+(coordinate|array)"
@@ -18,14 +19,30 @@ _BANNER = re.compile(
     rb"[ \t]+(general|symmetric|skew-symmetric|hermitian)\b.*",
     re.IGNORECASE,
 )
-_IDS = rb"0*[1-9]\d*[ \t]+0*[1-9]\d*"
-_NUMBER = rb"-?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
-_SIZES = (rb"\d+(?:[ \t]+\d+){1,2}", "the numbers of rows, columns and entries")
+_IDS = rb"\+?0*[1-9]\d*[ \t]+\+?0*[1-9]\d*"
+_NUMBER = rb"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+_SIZES = {
+    b"coordinate": (rb"\+?\d+(?:[ \t]+\+?\d+){2}", "the numbers of rows, columns and entries"),
+    b"array": (rb"\+?\d+[ \t]+\+?\d+", "the numbers of rows and columns"),
+}
 _ENTRIES = {
     b"pattern": (_IDS, "just two ids counted from 1, as the first line says 'pattern'"),
     b"real": (_IDS + rb"[ \t]+" + _NUMBER, "two ids counted from 1 and a value such as 2.5e-3"),
     b"array": (_NUMBER, "one value such as 2.5e-3"),
 }
+_SCIPY_ARRAYS = {
+    "format",
+    "shape",
+    "data",
+    "indices",
+    "indptr",
+    "row",
+    "col",
+    "coords",
+    "offsets",
+    "_is_array",
+}
+_EDGE_ARRAYS = ("edge_index", "edge_weight", "num_nodes")
 
 
 def read(path: Path) -> tuple[torch.Tensor, torch.Tensor | None, int]:
@@ -38,19 +55,24 @@ def read(path: Path) -> tuple[torch.Tensor, torch.Tensor | None, int]:
     data = path.read_bytes()
     try:
         if name.endswith(".npz"):
-            edges = _from_npz(data)
+            edges = _from_npz(data, path)
         else:
             text = gzip.decompress(data) if name.endswith(".gz") else data
             edges = _from_matrix_market(_tidy(text))
         num_nodes = formats.side(formats.check_ids(edges.edges, edges.size)[0])
+        _check_size(num_nodes, num_nodes, edges.edges.shape[1])
     except MemoryError as error:
         raise MemoryError(f"{path}: the graph that it declares is too large: {error}") from error
     except Exception as error:  # zipfile, zlib, NumPy and SciPy each have their own kinds
         raise ValueError(f"{path}: cannot read a graph: {error}") from error
-    if num_nodes == 0:
-        raise ValueError(f"{path}: the graph has no nodes")
     weight = None if edges.weight is None else _as_weights(edges.weight.float(), path)
     return edges.edges, weight, num_nodes
+
+
+def _check_size(rows: int, columns: int, entries: int) -> None:
+    if formats.side((columns, rows)) == 0:
+        raise ValueError("it has no nodes")
+    limits.check_nodes(rows, entries)
 
 
 def _as_weights(values: torch.Tensor, path: Path) -> torch.Tensor | None:
@@ -62,19 +84,23 @@ def _as_weights(values: torch.Tensor, path: Path) -> torch.Tensor | None:
     return None if (values == 1).all() else values
 
 
-def _from_npz(data: bytes) -> formats.EdgeList:
+def _from_npz(data: bytes, path: Path) -> formats.EdgeList:
     import scipy.sparse
 
     if not data.startswith(b"PK"):
         raise ValueError("it is not a zip archive, as a .npz file is")
     with np.load(io.BytesIO(data)) as arrays:
         if "format" in arrays:
-            return formats.read(scipy.sparse.load_npz(io.BytesIO(data)))
+            _name_unused(path, set(arrays) - _SCIPY_ARRAYS, "SciPy's matrix")
+            matrix = scipy.sparse.load_npz(io.BytesIO(data))
+            limits.check_nodes(max(matrix.shape), matrix.nnz)
+            return formats.read(matrix)
         if "edge_index" not in arrays:
             raise ValueError(
                 "expected a matrix from scipy.sparse.save_npz or an array named edge_index, "
                 f"found {sorted(arrays)}"
             )
+        _name_unused(path, set(arrays).difference(_EDGE_ARRAYS), ", ".join(_EDGE_ARRAYS))
         weight = torch.from_numpy(arrays["edge_weight"]) if "edge_weight" in arrays else None
         index = arrays["edge_index"]
         if index.dtype.kind not in "iu" or index.ndim != 2 or len(index) != 2:
@@ -82,9 +108,22 @@ def _from_npz(data: bytes) -> formats.EdgeList:
                 f"edge_index must be integers of shape [2, E], got {index.dtype} of shape "
                 f"{list(index.shape)}"
             )
-        num_nodes = int(arrays["num_nodes"].item()) if "num_nodes" in arrays else None
+        num_nodes = _num_nodes(arrays["num_nodes"]) if "num_nodes" in arrays else None
     edges = formats.read(torch.from_numpy(index.astype(np.int64, copy=False)), weight)
     return edges._replace(size=None if num_nodes is None else (num_nodes, num_nodes))
+
+
+def _name_unused(path: Path, unused: set[str], used: str) -> None:
+    if unused:
+        print(
+            f"{path}: ignoring {', '.join(sorted(unused))}; it reads only {used}", file=sys.stderr
+        )
+
+
+def _num_nodes(array: np.ndarray) -> int:
+    if array.size != 1 or not (array.item() >= 0 and array.item() % 1 == 0):
+        raise ValueError(f"num_nodes must be one whole number, 0 or more, got {array}")
+    return int(array.item())
 
 
 def _from_matrix_market(text: bytes) -> formats.EdgeList:
@@ -102,7 +141,8 @@ def _from_matrix_market(text: bytes) -> formats.EdgeList:
     field = b"pattern" if field.lower() == b"pattern" else b"real"  # as an integer, 0.5 would be 0
     blank_lines = b"\n" * banner[0].count(b"\n")  # keeps the line numbers
     body = blank_lines + text[banner.end() :]
-    _check_entries(body, b"array" if layout == b"array" else field)
+    _check_counts(*_checked_lines(body, layout, field), symmetry)
+    body = body.replace(b"+", b"")  # SciPy takes none before a number, and needs none within
     file = io.BytesIO(b" ".join([b"%%MatrixMarket matrix", layout, field, symmetry]) + body)
     matrix = scipy.sparse.coo_array(scipy.io.mmread(file))
     edges = formats.read(matrix)
@@ -114,17 +154,37 @@ def _from_matrix_market(text: bytes) -> formats.EdgeList:
     return edges
 
 
-def _check_entries(body: bytes, kind: bytes) -> None:
-    """SciPy reads as much of a line as it understands, and silently drops the rest."""
+def _checked_lines(body: bytes, layout: bytes, field: bytes) -> tuple[list[int], int]:
+    """The declared sizes, and the number of entries that follow.
+
+    SciPy reads as much of a line as it understands, and silently drops the rest.
+    """
     sizes = re.search(rb"\n[ \t]*[^%\s].*", body)
     if sizes is None:
         raise ValueError("it ends before the line with the matrix's size")
-    checks = (_SIZES, sizes.start(), sizes.end()), (_ENTRIES[kind], sizes.end(), len(body))
+    entry = _ENTRIES[layout if layout == b"array" else field]
+    checks = (_SIZES[layout], sizes.start(), sizes.end()), (entry, sizes.end(), len(body))
     for (form, wanted), start, stop in checks:
         bad_line = re.compile(rb"\n(?![ \t]*(?:%s[ \t]*)?(?:\n|\Z))" % form)
         if bad := bad_line.search(body, start, stop):
             line = body.count(b"\n", 0, bad.end()) + 1
             raise ValueError(f"line {line} should hold {wanted}, but is {_quoted(body, bad.end())}")
+    blank_lines = len(re.compile(rb"\n(?=[ \t]*(?:\n|\Z))").findall(body, sizes.end()))
+    return [int(size) for size in sizes[0].split()], body.count(b"\n", sizes.end()) - blank_lines
+
+
+def _check_counts(sizes: list[int], found: int, symmetry: bytes) -> None:
+    """SciPy allocates what is declared, and fills a short symmetric array with zeros."""
+    rows, columns, *stated = sizes
+    _check_size(rows, columns, found)
+    below = rows * (rows - 1) // 2
+    in_array = {b"general": rows * rows, b"skew-symmetric": below}.get(symmetry, below + rows)
+    declared = stated[0] if stated else in_array
+    if found != declared:
+        fault = "truncated" if found < declared else "too long"
+        raise ValueError(
+            f"it is {fault}: its size calls for {declared:,} entries, but it has {found:,}"
+        )
 
 
 def _quoted(text: bytes, start: int) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._precision import float64_device
+
 TOLERANCE = 1e-5  # relative RMS error of a float32 result against float64
 
 
@@ -30,6 +32,7 @@ def forward_backward(
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = (x.to(float64_device(x.device)) for x in (actual, expected))
     error = torch.linalg.vector_norm(actual - expected, dtype=torch.float64)
     return float(error / torch.linalg.vector_norm(expected, dtype=torch.float64).clamp(min=1e-300))
 

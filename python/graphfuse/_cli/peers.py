@@ -16,7 +16,8 @@ CPU_METHODS = ("embedding_bag", "sparse.mm", "sparse.mm-sum")
 
 
 def methods(device: torch.device) -> tuple[str, ...]:
-    return CPU_METHODS if device.type == "cpu" else CPU_METHODS[:2]
+    """Only the CPU and CUDA are sure to have sparse CSR tensors."""
+    return {"cpu": CPU_METHODS, "cuda": CPU_METHODS[:2]}.get(device.type, CPU_METHODS[:1])
 
 
 def csr(rows: Tensor, columns: Tensor, values: Tensor, num_nodes: int) -> Tensor:
@@ -33,27 +34,28 @@ def csr(rows: Tensor, columns: Tensor, values: Tensor, num_nodes: int) -> Tensor
 def propagation_matrices(
     edge_index: Tensor, edge_weight: Tensor | None, num_nodes: int
 ) -> tuple[Tensor, Tensor]:
-    """P under "sym" with self loops, and its transpose."""
-    source, target = edge_index
-    lacks_loop = torch.ones(num_nodes, dtype=torch.bool, device=edge_index.device)
+    """P under "sym" with self loops, and its transpose. They are on the CPU unless on CUDA."""
+    source, target = edge_index if edge_index.is_cuda else edge_index.cpu()
+    lacks_loop = torch.ones(num_nodes, dtype=torch.bool, device=source.device)
     lacks_loop[source[source == target]] = False
     loops = lacks_loop.nonzero()[:, 0].to(source.dtype)
     source, target = torch.cat([source, loops]), torch.cat([target, loops])
     values = torch.ones(len(source), device=source.device)
     if edge_weight is not None:
-        values[: len(edge_weight)] = edge_weight
+        values[: len(edge_weight)] = edge_weight.to(source.device)
     degree = values.new_zeros(num_nodes, dtype=torch.float64).index_add_(0, target, values.double())
     scale = degree.rsqrt().masked_fill_(degree == 0, 0).float()
     values *= scale[source] * scale[target]
     return csr(target, source, values, num_nodes), csr(source, target, values, num_nodes)
 
 
-def product(matrix: Tensor, method: str) -> Product:
+def product(matrix: Tensor, method: str, device: torch.device | None = None) -> Product:
     if method == "sparse.mm":
         return lambda z: torch.sparse.mm(matrix, z)
     if method == "sparse.mm-sum":
         return lambda z: torch.sparse.mm(matrix, z, "sum")
-    offsets, columns, values = matrix.crow_indices(), matrix.col_indices(), matrix.values()
+    parts = matrix.crow_indices(), matrix.col_indices(), matrix.values()
+    offsets, columns, values = (part.to(device) for part in parts)
     return lambda z: embedding_bag(
         columns, z, offsets, mode="sum", per_sample_weights=values, include_last_offset=True
     )
@@ -73,7 +75,11 @@ class Linear(torch.autograd.Function):
 
 
 def gcn_plus_loop(
-    matrices: tuple[Tensor, Tensor], method: str, K: int, alpha: float = 9.0
+    matrices: tuple[Tensor, Tensor],
+    method: str,
+    K: int,
+    alpha: float = 9.0,
+    device: torch.device | None = None,
 ) -> Callable[[Tensor], Tensor]:
     def loop(multiply: Product) -> Product:
         def run(h: Tensor) -> Tensor:
@@ -84,5 +90,5 @@ def gcn_plus_loop(
 
         return run
 
-    forward, backward = (loop(product(matrix, method)) for matrix in matrices)
+    forward, backward = (loop(product(matrix, method, device)) for matrix in matrices)
     return lambda h: Linear.apply(h, forward, backward)

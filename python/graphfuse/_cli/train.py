@@ -5,12 +5,15 @@ import functools
 import importlib.util
 import sys
 import tempfile
-from dataclasses import fields
+from dataclasses import fields, replace
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 
 from graphfuse._train.settings import Settings, with_defaults
+
+from . import limits
 
 _EXTRA = ("torch_geometric", "matplotlib", "pandas", "scipy", "tqdm")
 
@@ -41,11 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag, type=spelled, choices=choices, help=spec.metadata["help"])
         else:
             group.add_argument(flag, type=type(spec.default), help=spec.metadata["help"])
+    group.add_argument(
+        "--teleport", type=float, help="APPNP's teleport probability, in place of --alpha"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    given = {spec.name: getattr(args, spec.name) for spec in fields(Settings)}
-    settings = with_defaults(**{name: value for name, value in given.items() if value is not None})
+    settings = _settings(args)
     if args.runs < 1:
         raise ValueError(f"--runs must be at least 1, got {args.runs}")
     if not 0 <= args.seed < 2**32:
@@ -58,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
     # Whatever can be refused is refused before the download and the training.
     device = _device(args.device)
+    _check_memory(settings, device)
     loop.build_model(settings, 2, 2)
     if args.json:
         if args.json.exists() and not args.json.is_file():
@@ -67,19 +73,27 @@ def run(args: argparse.Namespace) -> int:
         _check_writable(args.plots)
 
     progress = sys.stderr.isatty() if args.progress is None else args.progress
-    trainer = loop.Trainer(readers.load_dataset(settings.dataset, args.root), settings, device)
-    runs = []
-    for seed in range(args.seed, args.seed + args.runs):
-        result, model = trainer.fit(seed, progress=progress)
-        runs.append(result)
-        summary = results.summarize(trainer, runs)
+    dataset = readers.load_dataset(settings.dataset, args.root)
+    _check_memory(settings, device, len(dataset.y), (dataset.x.shape[1], dataset.outputs))
+    trainer = loop.Trainer(dataset, settings, device)
+    runs: list[loop.Run] = []
+    try:
+        for seed in range(args.seed, args.seed + args.runs):
+            result, model = trainer.fit(seed, progress=progress)
+            summary = results.summarize(trainer, [*runs, result], args.runs)
+            if args.json:
+                results.write(args.json.resolve(), summary)
+            runs.append(result)
+            print(
+                f"seed {seed}: test {result.test:.2f}, validation {result.valid:.2f} "
+                f"(epoch {result.best_epoch} of {result.epochs}, {result.seconds:.1f} s)",
+                flush=True,
+            )
+    except KeyboardInterrupt:
+        news = f"interrupted after {len(runs)} of {args.runs} runs"
         if args.json:
-            results.write(args.json.resolve(), summary)
-        print(
-            f"seed {seed}: test {result.test:.2f}, validation {result.valid:.2f} "
-            f"(epoch {result.best_epoch} of {result.epochs}, {result.seconds:.1f} s)",
-            flush=True,
-        )
+            news += f"; {args.json} {'holds them' if runs else 'was not written'}"
+        raise KeyboardInterrupt(news) from None
     print(
         f"{settings.dataset}, {settings.model}, norm {settings.norm}: test {summary['metric']} "
         f"{summary['test_mean']:.2f} +- {summary['test_std']:.2f} % (runs: {len(runs)})"
@@ -90,6 +104,41 @@ def run(args: argparse.Namespace) -> int:
         for path in plots.draw(trainer, model, seed, args.plots, progress=progress):
             print(f"wrote {path}")
     return 0
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    flags = {spec.name: getattr(args, spec.name) for spec in fields(Settings)}
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = with_defaults(**given)
+    if args.teleport is not None:
+        if args.alpha is not None:
+            raise ValueError("--teleport and --alpha set the same thing; pass only one of them")
+        if not settings.uses("alpha"):
+            raise ValueError(f"teleport would have no effect on model {settings.model}")
+        if not 0 < args.teleport < 1:
+            raise ValueError(f"--teleport must lie between 0 and 1, got {args.teleport}")
+        return replace(settings, alpha=(1 - args.teleport) / args.teleport)
+    if 0 < (alpha := settings.alpha) < 1:
+        print(
+            f"graphfuse train: warning: --alpha {alpha:g} is a smoothing weight, which gives a "
+            f"teleport probability of {1 / (1 + alpha):.2f}; for APPNP's alpha, pass "
+            f"--teleport {alpha:g}",
+            file=sys.stderr,
+        )
+    return settings
+
+
+def _check_memory(
+    settings: Settings, device: torch.device, nodes: int = 0, ends: tuple[int, int] = (0, 0)
+) -> None:
+    """Counts the weights and the saved activations. `ends` are the input and output widths."""
+    hidden = [settings.hidden] * (settings.layers - 1)
+    weights = sum(a * b for a, b in pairwise([ends[0], *hidden, ends[1]]))
+    saved = sum(hidden) * (max(settings.K, 1) if settings.every_step else 1) + ends[1]
+    depth = f"--layers {settings.layers:,}" if settings.uses("layers") else f"--K {settings.K:,}"
+    data = f" on {nodes:,} nodes, {ends[0]:,} features and {ends[1]:,} outputs" if nodes else ""
+    floats = 4 * weights + nodes * saved  # a weight has a gradient and Adam's two moments
+    limits.check_memory(floats, device, f"--hidden {settings.hidden:,} with {depth}{data}")
 
 
 def _any_case(choices: tuple[str, ...], text: str) -> str:

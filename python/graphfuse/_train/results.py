@@ -16,9 +16,11 @@ from .loop import Run, Trainer
 FORMAT_VERSION = 1
 
 
-def summarize(trainer: Trainer, runs: list[Run]) -> dict[str, Any]:
+def summarize(trainer: Trainer, runs: list[Run], requested: int) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
+        "complete": len(runs) >= requested,
+        "runs_requested": requested,
         "metric": trainer.dataset.metric,
         **mean_and_std(runs),
         "runs": [asdict(run) for run in runs],

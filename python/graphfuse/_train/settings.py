@@ -57,7 +57,7 @@ class Settings:
             value, choices = getattr(self, spec.name), spec.metadata["choices"]
             if choices and value not in choices:
                 raise ValueError(f"{spec.name} must be one of {', '.join(choices)}; got {value!r}")
-            if not choices and not (math.isfinite(value) and value >= 0):
+            if not choices and not 0 <= value < math.inf:
                 raise ValueError(f"{spec.name} must be finite and not negative, got {value}")
         for name in ("hidden", "layers", "lr", "epochs", "patience"):
             if getattr(self, name) == 0:
