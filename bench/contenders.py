@@ -34,7 +34,7 @@ def build(name: str, graph: BenchGraph, width: int, K: int, mode: str = "plain")
         return _loop(graph, method, K, mode)
     if name != "PyG CSR":  # the rest keep a message per edge, and a scaled copy of it
         skip_unless_it_fits(2 * 4 * graph.num_edges * width, device)
-    if name == "torch.compile":
+    if name == "compiled reference":
         fused = graph.fused
         return torch.compile(lambda h: gf.reference.gcn_plus(h, fused, K=K), dynamic=False)
     return (

@@ -11,7 +11,8 @@ from pathlib import Path
 
 OURS = "graphfuse"
 _YARDSTICK = "F.layer_norm"  # computes less than ResNorm, so it is shown but is no peer
-_CHARTED = re.compile(r"(GCN\+|ResNorm|ResNorm after every step|Training epoch), ")
+# Only where the best known peer was timed, and the ratio stands clear of the noise.
+_CHARTED = re.compile(r"GCN\+, (?!Cora|a fresh)")
 _VARIANTS = re.compile(r"forward only|weighted|shuffled|bfloat16|K = 4$(?<!256, K = 4)")
 
 
@@ -27,7 +28,7 @@ def load(paths):
     return cases, run["machine_info"]
 
 
-def best_peer(results):
+def fastest_peer(results):
     peers = {name: facts for name, facts in results.items() if name not in (OURS, _YARDSTICK)}
     return min(peers, key=lambda name: peers[name]["seconds"], default=None)
 
@@ -50,7 +51,7 @@ def table(cases, machine):
     lines = [
         f"{device}; torch {machine['torch']}.",
         "",
-        "| Case | ms | GB/s | Peak MB | Best peer: ms, peak MB | Speed-up | Over the others |",
+        "| Case | ms | GB/s | Peak MB | Fastest peer: ms, peak MB | Speed-up | Over the others |",
         "|---|--:|--:|--:|---|--:|---|",
     ]
     notes = []
@@ -60,11 +61,11 @@ def table(cases, machine):
             notes.append(f"{case}: {ours['units']:.1f} times `x * 2`.")
             continue
         cells = [case, _ms(ours), _rate(ours), _mb(ours), "", "", ""]
-        if OURS in results and (peer := best_peer(results)):
+        if OURS in results and (peer := fastest_peer(results)):
             ratios = {name: facts["seconds"] / ours["seconds"] for name, facts in results.items()}
             others = [f"{name} {r:.1f}" for name, r in ratios.items() if name not in (OURS, peer)]
             cells[4] = f"{peer}: {_ms(results[peer])}, {_mb(results[peer])}"
-            cells[5:] = f"**{ratios[peer]:.2f}**", "; ".join(others)
+            cells[5:] = f"{ratios[peer]:.2f}", "; ".join(others)
         lines.append(f"| {' | '.join(cells)} |")
         if "held_bytes" in ours:
             held, most = (ours[key] / ours["edges"] for key in ("held_bytes", "peak_bytes"))
@@ -83,7 +84,7 @@ def chart(cases, path):
         if _CHARTED.match(case)
         and not _VARIANTS.search(case)
         and OURS in results
-        and (peer := best_peer(results))
+        and (peer := fastest_peer(results))
     }
     figure = Figure(figsize=(10, 0.32 * len(bars) + 0.9), layout="constrained")
     axes = figure.subplots()
@@ -94,7 +95,9 @@ def chart(cases, path):
     axes.invert_yaxis()
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed-up over the best peer, forward and backward", size=9)
+    axes.set_xlabel(
+        "Speed-up over the best hand-written PyTorch loop, forward and backward", size=9
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 

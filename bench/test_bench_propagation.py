@@ -11,7 +11,7 @@ from contenders import LOOPS, PYG
 from graphfuse._cli.measure import forward_backward
 
 FASTEST = LOOPS[:1]  # of the loops, on every graph where all three are timed
-EVERYONE = (*LOOPS, *PYG, "torch-scatter", "torch.compile")
+EVERYONE = (*LOOPS, *PYG, "torch-scatter", "compiled reference")
 
 
 class Case(NamedTuple):
@@ -74,7 +74,7 @@ def _id(case, name):
     [pytest.param(c, name, id=_id(c, name)) for c in CASES for name in ("graphfuse", *c.peers)],
 )
 def test_gcn_plus(harness, graphs, case, name):
-    if graphs.quick and name == "torch.compile":
+    if graphs.quick and name == "compiled reference":
         pytest.skip("compiling K unrolled steps is not quick")
     graph, inputs, expected = prepared(case, graphs)
     title = f"{_TITLES[case.mode]}, {graph.label}, D = {case.width}, K = {case.K}"

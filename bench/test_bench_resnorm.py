@@ -1,4 +1,4 @@
-"""ResNorm, and the ceilings that the kernels are measured against."""
+"""ResNorm, and the ceiling that it is measured against."""
 
 import functools
 
@@ -11,8 +11,8 @@ from graphfuse._cli.measure import forward_backward
 
 CONTENDERS = {
     "graphfuse": lambda: gf.resnorm,
-    "torch.compile": lambda: torch.compile(gf.reference.resnorm, dynamic=False),
-    "eager": lambda: gf.reference.resnorm,
+    "compiled reference": lambda: torch.compile(gf.reference.resnorm, dynamic=False),
+    "eager reference": lambda: gf.reference.resnorm,
     "F.layer_norm": lambda: lambda x: layer_norm(x, x.shape[-1:]),  # a yardstick: it does less
 }
 
@@ -47,14 +47,3 @@ def test_copy_ceiling(harness, graphs):
     source, target = torch.randn(2, 500 if graphs.quick else 132_534, 256, device=graphs.device)
     run = functools.partial(target.copy_, source)
     harness.time("Ceiling: copy", "copy_", run, moved_bytes=2 * source.nbytes)
-
-
-def test_gather_ceiling(harness, graphs):
-    """Our own gather loop with nothing else in its way: long rows, and every source in L2."""
-    nodes, sources, width, K = 400 if graphs.quick else 8192, 400 if graphs.quick else 2048, 32, 8
-    targets = torch.arange(nodes).repeat_interleave(256)
-    edges = torch.stack([torch.randint(sources, targets.shape), targets]).to(graphs.device)
-    graph = gf.Graph(edges, num_nodes=nodes, normalization="rw")
-    x = torch.randn(nodes, width, device=graphs.device)
-    run = functools.partial(gf.gcn_plus, x, graph, K=K)
-    harness.time("Ceiling: gather from L2", "gather", run, moved_bytes=len(targets) * width * 4 * K)
