@@ -219,7 +219,8 @@ def test_ctrl_c_while_parsing_is_not_blamed_on_the_file(tmp_path):
 
     lookalikes.write_ogb(tmp_path, "ogbn-arxiv")
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(gzip.GzipFile, "read1", interrupt_once)
+        for method in ("read", "read1"):  # by pandas' version
+            monkeypatch.setattr(gzip.GzipFile, method, interrupt_once)
         with pytest.raises(KeyboardInterrupt):
             load_dataset("ogbn-arxiv", tmp_path)
 

@@ -60,7 +60,6 @@ def read(path: Path) -> tuple[torch.Tensor, torch.Tensor | None, int]:
             text = gzip.decompress(data) if name.endswith(".gz") else data
             edges = _from_matrix_market(_tidy(text))
         num_nodes = formats.side(formats.check_ids(edges.edges, edges.size)[0])
-        _check_size(num_nodes, num_nodes, edges.edges.shape[1])
     except MemoryError as error:
         raise MemoryError(f"{path}: the graph that it declares is too large: {error}") from error
     except Exception as error:  # zipfile, zlib, NumPy and SciPy each have their own kinds
@@ -93,7 +92,7 @@ def _from_npz(data: bytes, path: Path) -> formats.EdgeList:
         if "format" in arrays:
             _name_unused(path, set(arrays) - _SCIPY_ARRAYS, "SciPy's matrix")
             matrix = scipy.sparse.load_npz(io.BytesIO(data))
-            limits.check_nodes(max(matrix.shape), matrix.nnz)
+            _check_size(matrix.shape[0], matrix.shape[-1], matrix.nnz)
             return formats.read(matrix)
         if "edge_index" not in arrays:
             raise ValueError(
@@ -108,9 +107,12 @@ def _from_npz(data: bytes, path: Path) -> formats.EdgeList:
                 f"edge_index must be integers of shape [2, E], got {index.dtype} of shape "
                 f"{list(index.shape)}"
             )
-        num_nodes = _num_nodes(arrays["num_nodes"]) if "num_nodes" in arrays else None
+        num_nodes = int(index.max(initial=0)) + 1 if index.size else 0
+        if "num_nodes" in arrays:
+            num_nodes = _num_nodes(arrays["num_nodes"])
+    _check_size(num_nodes, num_nodes, index.shape[1])
     edges = formats.read(torch.from_numpy(index.astype(np.int64, copy=False)), weight)
-    return edges._replace(size=None if num_nodes is None else (num_nodes, num_nodes))
+    return edges._replace(size=(num_nodes, num_nodes))
 
 
 def _name_unused(path: Path, unused: set[str], used: str) -> None:
