@@ -34,7 +34,8 @@ __all__ = [
 def accelerate(model: _Module) -> _Module:
     """Swap the supported PyG layers of `model` for fused ones, in place, and return it.
 
-    The layers keep their Parameters, so an existing optimiser goes on working.
+    The layers keep their Parameters, so an existing optimiser goes on working. The logger
+    "graphfuse" gets one summary of what was swapped, and of what was left and why.
 
     >>> from torch_geometric.nn import GCNConv
     >>> type(gf.accelerate(GCNConv(16, 8)))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import _torch
 
-_FEATURE_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+FEATURE_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
@@ -32,7 +32,7 @@ def features(name: str, x: Any) -> None:
         )
     if x.layout != torch.strided:
         raise TypeError(f"{name} must be dense, got {x.layout}; call .to_dense() first")
-    if x.dtype not in _FEATURE_DTYPES:
+    if x.dtype not in FEATURE_DTYPES:
         raise TypeError(
             f"{name} must be float32, float64, float16 or bfloat16, got {x.dtype}; "
             "convert it with .float()"

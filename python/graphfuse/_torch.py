@@ -39,6 +39,10 @@ _FakeTensor = _private("_subclasses.FakeTensor", ())
 _raw_stream = _private(
     "_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )
+_GLOBAL_HOOKS = [
+    _private(f"nn.modules.module._global_{kind}_hooks", [None])
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 NOT_CAPTURABLE = [tag] if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) else []
 
 
@@ -106,6 +110,17 @@ def true_positions(mask: Tensor, count: int) -> Tensor:
 def read_all(scalars: list[Tensor]) -> list[int]:
     """In one wait for the device. Under torch.func, new tensors have no storage for `tolist`."""
     return list(map(int, scalars)) if is_vmap_or_grad_active() else torch.stack(scalars).tolist()
+
+
+def has_own_ops(x: Any) -> bool:
+    """Whether x is a tensor that implements torch's ops itself, as a DTensor does."""
+    is_subclass = type(x) not in _PLAIN and isinstance(x, Tensor) and not is_traced(x)
+    return is_subclass and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_global_hooks() -> bool:
+    """Whether every module's calls are hooked."""
+    return any(len(hooks) for hooks in _GLOBAL_HOOKS)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

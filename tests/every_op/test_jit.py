@@ -5,13 +5,10 @@ import torch
 from op_cases import D, E, Model, N, sample
 
 import graphfuse as gf
-import graphfuse.pyg
 from support import assert_close, features, random_edges
 
 
-@pytest.mark.parametrize(
-    "build", [gf.FusedResNorm, lambda: gf.FusedGCNPlus(2), lambda: gf.pyg.GCNConv(2, 2)]
-)
+@pytest.mark.parametrize("build", [gf.FusedResNorm, lambda: gf.FusedGCNPlus(2)])
 def test_torchscript_is_refused(build):
     with pytest.raises(RuntimeError, match=r"does not support TorchScript; use torch\.compile"):
         torch.jit.script(torch.nn.Sequential(build()))

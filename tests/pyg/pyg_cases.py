@@ -53,7 +53,7 @@ def pair(name, dtype=torch.float64, device="cpu", **options):
 
 
 def call(layer, x, *graph):
-    if isinstance(layer, pyg.GCN2Conv):
+    if getattr(layer, "original_name", type(layer).__name__) == "GCN2Conv":
         return layer(x, x.cos(), *graph)
     return layer(x, *graph)
 

@@ -97,6 +97,7 @@ def test_the_log_says_what_was_swapped_left_and_fixed(caplog):
     model = torch.nn.ModuleDict(
         {
             "plain": pyg.GCNConv(D, 3),
+            "more": torch.nn.ModuleList(pyg.GCNConv(D, 3) for _ in range(5)),
             "dropping": pyg.APPNP(2, 0.1, dropout=0.5),
             "caching": pyg.SGConv(D, 3, cached=True),
             "attention": pyg.GATConv(D, 3),
@@ -104,29 +105,29 @@ def test_the_log_says_what_was_swapped_left_and_fixed(caplog):
             "largest": pyg.LGConv(aggr="max"),
         }
     )
-    with caplog.at_level(logging.INFO, "graphfuse"):
-        gf.accelerate(model)
-    assert fused_layers(model) == [model.plain, model.dropping, model.caching]
+    gf.accelerate(model)
+    assert fused_layers(model) == [model.plain, *model.more, model.dropping, model.caching]
     for expected in (
-        "swapped plain (GCNConv)",
+        "accelerate swapped 8 of 11 PyG layers in ModuleDict",
+        "swapped plain, more.0, more.1, more.2 and 2 more (GCNConv)",
         "dropping (APPNP) now differs from PyG: edge dropout",
         "caching (SGConv) now differs from PyG: cached=True notices when x or the graph",
         "left attention (GATConv): it has no fused form",
         "left mine (Mine): a subclass",
         "left largest (LGConv): aggr='max'",
-        "edge_weight beside a sparse matrix",
     ):
         assert expected in caplog.text
-    assert sum(record.levelno == logging.WARNING for record in caplog.records) == 2
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
     caplog.clear()
     gf.accelerate(model)
+    gf.accelerate(pyg.GCN(D, 4, 2))
     assert not caplog.records
 
 
 def test_a_model_with_nothing_to_swap_gets_a_warning(caplog):
-    gf.accelerate(pyg.GraphSAGE(D, 4, 2))
-    assert "no layer to swap in GraphSAGE" in caplog.text
+    gf.accelerate(pyg.GAT(D, 4, 2))
+    assert "no layer to swap in GAT" in caplog.text
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         gf.accelerate(pyg.GCN)
 
@@ -154,3 +155,24 @@ def test_an_accelerated_model_compiles_and_exports():
     exported = torch.export.export(ours, (x, index)).module()
     for model in (torch.compile(ours, fullgraph=True, backend="aot_eager"), exported):
         assert_close(model(x, index.flip(0)), theirs(x, index.flip(0)))
+
+
+def test_after_fully_shard(iterations):
+    fsdp, distributed = pytest.importorskip("torch.distributed.fsdp"), torch.distributed
+    if not hasattr(fsdp, "fully_shard"):
+        pytest.skip("needs torch 2.6")
+    theirs, x = pyg.GCN(D, 8, 2, 3), torch.randn(N, D)
+    ours = copy.deepcopy(theirs)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = distributed.device_mesh.init_device_mesh("cpu", (1,))
+        for module in (*ours.convs, ours):
+            fsdp.fully_shard(module, mesh=mesh)
+        outs = [model(x, edges()) for model in (gf.accelerate(ours), theirs)]
+        sum(out.square().sum() for out in outs).backward()
+        assert len(iterations) == 2
+        assert_close(*outs)
+        for sharded, whole in zip(ours.parameters(), theirs.parameters(), strict=True):
+            assert_close(sharded.grad.full_tensor(), whole.grad)
+    finally:
+        distributed.destroy_process_group()

@@ -13,7 +13,6 @@ from pyg_cases import BASIC, FORMATS, D, N, call, check_same, edges, in_format, 
 import graphfuse as gf
 import graphfuse.pyg as fused
 from graphfuse._graph import snapshots
-from graphfuse._ops.propagate import calls
 from support import assert_close, random_edges
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting sparse tensor")
@@ -54,14 +53,6 @@ def sample(*shape):
 
 def weights(index):
     return torch.rand(index.shape[1], dtype=torch.float64) + 0.1
-
-
-@pytest.fixture
-def iterations(monkeypatch):
-    """The graph of each fused propagation."""
-    graphs, iterate = [], calls.apply
-    monkeypatch.setattr(calls, "apply", lambda *a: graphs.append(a[1]) or iterate(*a))
-    return graphs
 
 
 @each_layer
@@ -194,12 +185,47 @@ def test_shapes_on_the_meta_device():
 
 
 @each_layer
+@pytest.mark.filterwarnings("error:this .* was given a Graph")
 def test_a_graph_brings_its_own_rule(name):
     ours, theirs = pair(name)
     x, index = sample(), edges()
     weight = weights(index)
     graph = gf.Graph(index, weight, num_nodes=N, self_loops=name != "LGConv")
     assert_close(call(ours, x, graph), call(theirs, x, index, weight))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "advice"),
+    [
+        ("GCNConv", {"normalize": False}, "normalization=None, self_loops=False, or pass the"),
+        ("GCNConv", {"improved": True}, "for those, pass the edge_index"),
+        ("APPNP", {"add_self_loops": False}, "normalization='sym', self_loops=False, or"),
+        ("LGConv", {}, "normalization='sym', self_loops=False, or"),
+    ],
+)
+def test_a_graph_that_overrides_the_layers_options_warns_once(name, options, advice):
+    layer, graph = pair(name, **options)[0], gf.Graph(edges(), num_nodes=N)
+    with pytest.warns(UserWarning, match=advice) as given:
+        assert torch.equal(layer(x := sample(), graph), layer(x, graph))
+    assert len(given) == 1
+
+
+def test_float16_keeps_pygs_order_since_another_may_overflow():
+    star = torch.stack([torch.arange(1, 301), torch.zeros(300, dtype=torch.int64)])
+    widening, narrowing = fused.GCNConv(1, 8, normalize=False), fused.SGConv(2, 1, bias=False)
+    torch.nn.init.constant_(widening.lin.weight, 0.25)
+    assert_close(
+        widening.half()(torch.full((301, 1), 255.0).half(), star)[0],
+        torch.tensor([19125.0] * 8).half(),
+    )
+    torch.nn.init.constant_(narrowing.lin.weight, 2.0)
+    x, both_ways = torch.tensor([[3e4, 3e4], [-3e4, -3e4]]).half(), torch.tensor([[0, 1], [1, 0]])
+    assert narrowing.half()(x, both_ways).abs().max() < 1
+
+
+def test_signed_weights_get_advice_that_the_layer_can_take():
+    with pytest.raises(ValueError, match="signed weights use a layer with normalize=False"):
+        fused.GCNConv(D, 2)(torch.ones(N, D), edges(), torch.full((edges().shape[1],), -2.0))
 
 
 def test_layers_share_one_layout(monkeypatch):
@@ -279,6 +305,19 @@ def test_cached_reuses_its_result(name, form, iterations):
     assert len(iterations) == 3
 
 
+def test_cached_reuses_its_result_for_equal_copies_and_only_for_those(iterations):
+    ours, theirs = pair("SGConv", cached=True)
+    theirs.cached = False
+    buffer, pairs = sample().numpy(), edges().T.contiguous()
+    for _ in range(5):
+        ours(torch.from_numpy(buffer), pairs.t())
+    assert len(iterations) == 2
+    for edited in (buffer, pairs.numpy()):
+        edited[-1, -1] += 1
+        x = torch.from_numpy(buffer)
+        assert_close(ours(x, pairs.t()), theirs(x, pairs.t()))
+
+
 def test_cached_notices_features_that_were_learnt_in_between():
     ours, theirs = pair("SGConv", cached=True)
     x, index = sample(), edges()
@@ -313,7 +352,8 @@ def test_appnp_dropout_does_not_compound(form, per_edge):
 
 @each_layer
 @pytest.mark.parametrize("form", ["coo", "csr", "SparseTensor"])
-def test_weights_beside_a_matrix_are_refused(name, form):
-    index = edges()
-    with pytest.raises(ValueError, match="edge_weight was given beside a sparse matrix"):
-        call(pair(name)[0], sample(), *in_format(form, index, None), weights(index))
+def test_weights_beside_a_matrix_are_ignored_as_in_pyg_but_with_a_warning(name, form):
+    (ours, theirs), index = pair(name), edges()
+    arguments = sample(), *in_format(form, index, None), weights(index)
+    with pytest.warns(UserWarning, match="edge_weight was given beside a sparse matrix"):
+        assert_close(call(ours, *arguments), call(theirs, *arguments))

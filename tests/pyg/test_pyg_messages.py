@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from pyg_cases import BASIC, D, N, call, check_same, edges, pair
+from pyg_cases import BASIC, D, N, call, check_same, edges, in_format, pair
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
@@ -159,7 +159,50 @@ def test_a_rectangular_adjacency(x):
         assert_close(ours(x, adjacency), theirs(x, adjacency))
 
 
+def csr(index, dtype=torch.float64):
+    return in_format("csr", index, None)[0].to(dtype)
+
+
+ODD_INPUTS = {
+    "CSR features": lambda x, index: (x.relu().to_sparse_csr(), csr(index)),
+    "integer features": lambda x, index: (x.mul(9).long(), index),
+    "complex features": lambda x, index: (x * 1j, index),
+    "complex weights": lambda x, index: (x, index, index[0] * 1j),
+    "a complex matrix": lambda x, index: (x * 1j, csr(index, torch.complex128)),
+    "a scalar weight": lambda x, index: (x, index, torch.tensor(2.0)),
+    "one weight": lambda x, index: (x, index, torch.tensor([2.0])),
+    "a row of weights": lambda x, index: (x, index, torch.rand(1, index.shape[1])),
+}
+
+
+@pytest.mark.parametrize("kind", ODD_INPUTS)
+def test_odd_dtypes_layouts_and_shapes(kind, x):
+    arguments, layers = ODD_INPUTS[kind](x, edges()), pair("LGConv", normalize=False)
+    torch.testing.assert_close(*(layer(*arguments).to_dense() for layer in layers))
+
+
+@pytest.mark.parametrize("kind", ["CSR features", "complex weights", "a scalar weight"])
+@pytest.mark.parametrize("width", [2, 9])
+def test_odd_inputs_to_gcnconv(kind, width, x):
+    layers = pair("GCNConv", out_channels=width, normalize=False)
+    torch.testing.assert_close(*(layer(*ODD_INPUTS[kind](x, edges())) for layer in layers))
+
+
+@each_layer
+def test_a_global_hook_sees_the_modules_that_it_sees_in_pyg(name, x):
+    ours, theirs = pair(name, **({"out_channels": 9} if "out_channels" in BASIC[name] else {}))
+    graph, seen = gf.Graph(edges(), num_nodes=N, self_loops=name != "LGConv"), []
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, *_: seen.append(type(module).__name__)
+    ):
+        assert_close(call(ours, x, edges()), expected := call(theirs, x, edges()))
+        assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+        assert_close(call(ours, x, graph), expected)
+
+
 def test_what_pyg_refuses_is_refused(x):
+    with pytest.raises(ValueError, match=r"LGConv got a pair .* LGConv\(normalize=False\)"):
+        fused.LGConv()((x, x), edges())
     with pytest.raises(ValueError, match="bipartite"):
         fused.GCNConv(D, 2)((x, x), edges())
     with pytest.raises(ValueError, match="target_to_source"):

@@ -18,6 +18,7 @@ Loops = Literal[
     "replace",  # every node gets a loop, and existing ones do not count
     "add",  # every node gets a loop, on top of existing ones
 ]
+_UNNORMALIZED = {"missing": "normalization=None", "none": "normalization=None, or normalize=False"}
 
 
 class Rule(NamedTuple):
@@ -72,8 +73,8 @@ def scales(matrix: Adjacency, degree: Tensor, rule: Rule, dtype: torch.dtype, wa
     if rule.normalization is not None and matrix.weight is not None:
         _checks.require(
             degree >= 0,
-            "edge_weight gives a node a negative degree, which cannot be normalised; "
-            "use normalization=None for signed weights",
+            "edge_weight gives a node a negative degree, which cannot be normalised; for signed "
+            f"weights use {_UNNORMALIZED.get(rule.loops, 'a layer with normalize=False')}",
             wait=wait,
         )
     inverse = degree.reciprocal_().nan_to_num_(posinf=0.0, neginf=0.0)

@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from ._layers import APPNP, GCN2Conv, GCNConv, LGConv, SGConv, SSGConv
+from ._gcn import APPNP, GCN2Conv, GCNConv, LGConv
+from ._sgc import SGConv, SSGConv
 
 __all__ = ["APPNP", "GCN2Conv", "GCNConv", "LGConv", "SGConv", "SSGConv"]

@@ -1,0 +1,99 @@
+"""What keeps a call off the fused path. Each function gives a reason, or None."""
+
+from collections.abc import Collection
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric import nn as pyg
+from torch_geometric.typing import SparseTensor
+
+from .. import _checks, _torch
+
+STAGES = ("message", "aggregate", "message_and_aggregate", "update")
+_HOOKS = tuple(
+    f"_{stage}_forward_{kind}"
+    for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for kind in ("pre_hooks", "hooks")
+)
+# PyG reduces an edge_index with `aggr_module`, but a matrix by the name in `aggr`.
+_REDUCTIONS = {
+    (pyg.SumAggregation, "add"): "sum",
+    (pyg.SumAggregation, "sum"): "sum",
+    (pyg.SumAggregation, "SumAggregation()"): "sum",
+}
+_MATRIX_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+
+
+def reduction(layer: pyg.MessagePassing) -> str | None:
+    name = layer.aggr
+    return _REDUCTIONS.get((type(layer.aggr_module), name)) if isinstance(name, str) else None
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook or a replaced `forward` would miss the call if `module` were bypassed."""
+    return _torch.has_hooks(module) or "forward" in module.__dict__
+
+
+def is_matrix(adjacency: Any) -> bool:
+    if isinstance(adjacency, Tensor):
+        return adjacency.layout != torch.strided
+    return isinstance(adjacency, SparseTensor)
+
+
+def in_layer(layer: pyg.MessagePassing, reductions: Collection[str]) -> str | None:
+    """What calls for per-edge messages, whatever the input."""
+    members = layer.__dict__
+    if layer.explain:
+        return "an explainer is attached"
+    if reduction(layer) not in reductions:
+        return f"aggr is {layer.aggr!r}"
+    if any(len(getattr(layer, hooks)) for hooks in _HOOKS) or is_watched(layer.aggr_module):
+        return "it has message-passing hooks"
+    if getattr(layer, "_has_own_stage", False) or any(name in members for name in STAGES):
+        return "a stage of its message passing is overridden"
+    if "propagate" in members and not _is_pygs(layer.propagate):  # explainers leave PyG's
+        return "its propagate is overridden"
+    return None
+
+
+def _is_pygs(method: Any) -> bool:
+    # Through `__func__`, since torch 2.11 cannot compile a bound method's `__module__`.
+    module = method.__func__.__module__ if isinstance(method, MethodType) else ""
+    return module.startswith("torch_geometric.")
+
+
+def in_features(x: Any, node_dim: int) -> str | None:
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    if not (is_dense and x.dtype in _checks.FEATURE_DTYPES and x.dim() >= 2 and x.shape[-1]):
+        return "x is not a dense floating-point tensor [..., N, D] with D >= 1"
+    return None if node_dim in (-2, x.dim() - 2) else f"node_dim is {node_dim}"
+
+
+def in_graph(adjacency: Any, weight: Any) -> str | None:
+    """What PyG may be able to take and the kernels cannot. What neither can, they explain."""
+    if isinstance(adjacency, SparseTensor):
+        weight = adjacency.storage.value()
+    elif is_matrix(adjacency):
+        is_plain = adjacency.layout in _MATRIX_LAYOUTS and not adjacency.dense_dim()
+        is_real = is_plain and adjacency.dim() == 2 and not adjacency.is_complex()
+        return None if is_real else "the adjacency is not a real COO, CSR or CSC matrix"
+    if not isinstance(weight, Tensor):
+        return "edge_weight is being traced" if isinstance(weight, torch.fx.Proxy) else None
+    if weight.is_complex() or weight.layout != torch.strided:
+        return "edge_weight is not dense and real"
+    is_column = weight.dim() > 0 and weight.shape[1:] in ((), (1,))
+    is_index = isinstance(adjacency, Tensor) and adjacency.dim() == 2
+    if not is_column or (is_index and weight.shape[0] == 1 and adjacency.shape[1] != 1):
+        return "edge_weight is broadcast"
+    return None
+
+
+def is_observed(x: Tensor, weight: Any) -> bool:
+    """Whether something follows this call that knows PyG's ops and modules, but maybe not ours."""
+    if _torch.has_global_hooks() or torch.jit.is_tracing() or _torch.is_exporting_onnx():
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    return _torch.is_transformed() or _torch.has_own_ops(x) or _torch.has_own_ops(weight)
