@@ -89,6 +89,17 @@ def features(*shape, dtype=torch.float32, device="cpu"):
     return (noise + mean).to(device, dtype)
 
 
+def seeded(call):
+    """`call`, from the same state of torch's generator each time, which it then puts back."""
+
+    def from_one_state(*arguments, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(1)
+            return call(*arguments, **options)
+
+    return from_one_state
+
+
 def check_against_reference(call, *inputs, grad=None):
     """Compares `call(gf, *inputs)` with `call(gf.reference, *inputs)` in float64, gradients too.
 

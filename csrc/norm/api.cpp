@@ -5,34 +5,52 @@
 #include "norm/terms.h"
 
 namespace graphfuse {
+namespace {
+
+void grad_dots(const Context& context, const NormWithEpilogue& norm, const void* grad,
+               const void* moments, void* out) {
+  if (norm.epilogue.is_identity()) return simd::row_dots(context, grad, norm.x, moments, out);
+  simd::row_dots_with(context, norm, grad, moments, out);
+}
+
+}  // namespace
 
 Status gf_norm_forward(int64_t rows, int64_t width, int64_t mode, void* moments, const int64_t* ids,
                        int64_t num_groups, Summary* summary, void* affine, double e, double gamma,
-                       int64_t shift, double eps, int64_t knows_moments, int64_t knows_summary,
-                       const void* x, void* out) {
+                       int64_t shift, Activation activation, double p, const int64_t* seed,
+                       double eps, int64_t knows_moments, int64_t knows_summary, const void* x,
+                       void* out) {
   return typed(rows, width, mode, [&](const Context& context, auto as) {
     const Norm norm{moments, summary, {ids, num_groups}, e, gamma, shift != 0};
     if (!knows_moments) simd::moments(context, x, eps, moments);
     if (!knows_summary) summarize_groups(context, as(moments), norm.groups, summary);
     forward_affine(context, norm, as(affine));
-    if (out) simd::affine(context, Affine{x, affine, nullptr, nullptr, nullptr, out});
+    if (!out) return;
+    const NormWithEpilogue whole{x, affine, {activation, p, seed}};
+    if (!whole.epilogue.is_identity()) return simd::apply_with(context, whole, out);
+    simd::affine(context, Affine{x, affine, nullptr, nullptr, nullptr, out});
   });
 }
 
 Status gf_norm_backward(int64_t rows, int64_t width, int64_t mode, void* moments,
                         const int64_t* ids, int64_t num_groups, const Summary* summary,
-                        void* affine, double e, double gamma, int64_t shift, void* dots,
-                        const SharedGrad* shared, const void* grad, const void* x, void* total,
-                        void* out) {
+                        void* affine, double e, double gamma, int64_t shift, Activation activation,
+                        double p, const int64_t* seed, void* dots, const SharedGrad* shared,
+                        const void* grad, const void* x, void* total, void* out) {
   return typed(rows, width, mode, [&](const Context& context, auto as) {
     const Norm norm{moments, summary, {ids, num_groups}, e, gamma, shift != 0};
+    const NormWithEpilogue whole{x, affine, {activation, p, seed}};
+    require(!total || whole.epilogue.is_identity(), "a total with an epilogue");
     const Workspace tables(6 * rows * sizeof(*as(affine)));
     const auto through_stats = as(tables.as<void>());
-    if (!dots) simd::row_dots(context, grad, x, moments, dots = through_stats + 3 * rows);
+    if (!dots) grad_dots(context, whole, grad, moments, dots = through_stats + 3 * rows);
     const Scratch<SharedGrad> computed(shared ? 0 : num_groups);
     if (!shared) summarize_grad(context, norm, as(affine), as(dots), computed.data());
     backward_affine(context, norm, as(affine), as(dots), shared ? shared : computed.data(),
                     through_stats);
+    if (!whole.epilogue.is_identity()) {
+      return simd::gradient_with(context, whole, grad, through_stats, out);
+    }
     simd::affine(context, Affine{x, through_stats, grad, as(affine) + rows, total, out});
   });
 }
@@ -62,6 +80,14 @@ Status gf_row_dots(int64_t rows, int64_t width, int64_t mode, const void* grad, 
                  [&](const Context& context) { simd::row_dots(context, grad, x, mean, out); });
 }
 
+Status gf_grad_dots(int64_t rows, int64_t width, int64_t mode, const void* moments,
+                    const void* affine, Activation activation, double p, const int64_t* seed,
+                    const void* grad, const void* x, void* out) {
+  return guarded(rows, width, mode, [&](const Context& context) {
+    grad_dots(context, {x, affine, {activation, p, seed}}, grad, moments, out);
+  });
+}
+
 Status gf_summarize_grad(int64_t rows, int64_t width, int64_t mode, void* moments,
                          const int64_t* ids, int64_t num_groups, const Summary* summary,
                          void* affine, double e, double gamma, int64_t shift, void* dots,
@@ -78,6 +104,7 @@ GRAPHFUSE_PACKED(gf_moments)
 GRAPHFUSE_PACKED(gf_summarize)
 GRAPHFUSE_PACKED(gf_affine)
 GRAPHFUSE_PACKED(gf_row_dots)
+GRAPHFUSE_PACKED(gf_grad_dots)
 GRAPHFUSE_PACKED(gf_summarize_grad)
 
 }  // namespace graphfuse

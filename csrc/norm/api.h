@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/context.h"
+#include "dropout/api.h"
 
 namespace graphfuse {
 
@@ -15,19 +16,22 @@ struct SharedGrad {
   double average, peak;
 };
 
-// `ids` is null when all rows are one group.
+// `ids` is null when all rows are one group. `activation`, `p` and `seed` are an Epilogue.
 
 // Fills `moments` and `summary` unless they are known, then `affine`, and `out` unless it is null.
 GRAPHFUSE_API Status gf_norm_forward(int64_t rows, int64_t width, int64_t mode, void* moments,
                                      const int64_t* ids, int64_t num_groups, Summary* summary,
                                      void* affine, double e, double gamma, int64_t shift,
+                                     Activation activation, double p, const int64_t* seed,
                                      double eps, int64_t knows_moments, int64_t knows_summary,
                                      const void* x, void* out);
-// `dots` and `shared` are computed if they are null. `total` may be null too.
+// `dots` and `shared` are computed if they are null. `total` may be null too, and must be with an
+// epilogue.
 GRAPHFUSE_API Status gf_norm_backward(int64_t rows, int64_t width, int64_t mode, void* moments,
                                       const int64_t* ids, int64_t num_groups,
                                       const Summary* summary, void* affine, double e, double gamma,
-                                      int64_t shift, void* dots, const SharedGrad* shared,
+                                      int64_t shift, Activation activation, double p,
+                                      const int64_t* seed, void* dots, const SharedGrad* shared,
                                       const void* grad, const void* x, void* total, void* out);
 
 // Their stages, for callers that do something in between.
@@ -40,6 +44,9 @@ GRAPHFUSE_API Status gf_affine(int64_t rows, int64_t width, int64_t mode, const 
                                const void* affine, void* out);
 GRAPHFUSE_API Status gf_row_dots(int64_t rows, int64_t width, int64_t mode, const void* grad,
                                  const void* x, const void* mean, void* out);
+GRAPHFUSE_API Status gf_grad_dots(int64_t rows, int64_t width, int64_t mode, const void* moments,
+                                  const void* affine, Activation activation, double p,
+                                  const int64_t* seed, const void* grad, const void* x, void* out);
 GRAPHFUSE_API Status gf_summarize_grad(int64_t rows, int64_t width, int64_t mode, void* moments,
                                        const int64_t* ids, int64_t num_groups,
                                        const Summary* summary, void* affine, double e, double gamma,

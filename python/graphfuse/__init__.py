@@ -5,6 +5,8 @@ from torch.nn import Module as _Module
 from . import reference
 from ._backends import backend_for, use_backend
 from ._graph.graph import Graph
+from ._ops.dropout.functions import dropout
+from ._ops.dropout.module import FusedDropout
 from ._ops.norm.functions import node_stats, resnorm
 from ._ops.norm.module import FusedResNorm
 from ._ops.propagate.functions import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate
@@ -14,11 +16,13 @@ from ._ops.spmm.functions import spmm
 __version__ = "0.1.0"
 
 __all__ = [
+    "FusedDropout",
     "FusedGCNPlus",
     "FusedResNorm",
     "Graph",
     "accelerate",
     "backend_for",
+    "dropout",
     "gcn_plus",
     "gcn_plus_resnorm",
     "gcn_plus_step",

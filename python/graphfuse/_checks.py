@@ -22,7 +22,13 @@ def require(holds: Tensor, message: str, *, wait: bool = False) -> None:
         raise ValueError(message)
 
 
-def features(name: str, x: Any) -> None:
+def is_floating(x: Any) -> bool:
+    """Whether `floating` accepts x."""
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    return is_dense and x.dtype in FEATURE_DTYPES and not _is_dtensor(x)
+
+
+def floating(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if type(x) is not Tensor and _is_dtensor(x):
@@ -32,11 +38,17 @@ def features(name: str, x: Any) -> None:
         )
     if x.layout != torch.strided:
         raise TypeError(f"{name} must be dense, got {x.layout}; call .to_dense() first")
+    if x.is_nested:
+        raise TypeError(f"{name} must not be a nested tensor; pass its values, or pad it")
     if x.dtype not in FEATURE_DTYPES:
         raise TypeError(
             f"{name} must be float32, float64, float16 or bfloat16, got {x.dtype}; "
             "convert it with .float()"
         )
+
+
+def features(name: str, x: Any) -> None:
+    floating(name, x)
     if x.dim() < 2 or x.shape[-1] == 0:
         raise ValueError(
             f"{name} must have shape [N, D] or [..., N, D] with D >= 1, got {list(x.shape)}; "

@@ -19,7 +19,7 @@ def leaf(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         for value in (*args, *kwargs.values()) if kwargs else args:
             if type(value) is not Tensor and isinstance(value, Proxy):
-                return _record(value.tracer, call, args, kwargs)
+                return record(value.tracer, call, args, kwargs)
         return function(*args, **kwargs)
 
     # torch.compile counts recompilations by code object, so each wrapper gets its own.
@@ -27,7 +27,8 @@ def leaf(function: Callable[P, T]) -> Callable[P, T]:
     return functools.update_wrapper(call, function)
 
 
-def _record(tracer: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def record(tracer: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What `leaf` does, for a function that cannot be wrapped."""
     kind, target = "call_function", function
     if args and isinstance(module := args[0], nn.Module):
         if module is tracer.root:  # no node can name the root

@@ -22,9 +22,12 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     return out
 
 
-def as_matrix(x: Tensor) -> Tensor:
-    """[..., D] as a contiguous [rows, D], copied only if need be."""
+def stored(x: Tensor) -> Tensor:
+    """x with its values contiguous in memory, copied only if need be."""
     # torch can mark a tensor as negated, or as all zeros, without storing those values.
-    is_stored = x.is_contiguous() and not x.is_neg() and x.data_ptr()
-    dense = x if is_stored else empty(x).copy_(x)
-    return dense if dense.dim() == 2 else dense.view(-1, x.shape[-1])
+    return x if x.is_contiguous() and not x.is_neg() and x.data_ptr() else empty(x).copy_(x)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """[..., D] as a `stored` [rows, D]."""
+    return stored(x) if x.dim() == 2 else stored(x).view(-1, x.shape[-1])

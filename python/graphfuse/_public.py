@@ -1,7 +1,7 @@
 """What keeps stored objects readable: public names in pickles, and format versions."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -29,7 +29,9 @@ def check_format(kind: str, found: int, supported: int) -> None:
 class FusedModule(nn.Module):
     """Stamps pickles with a format version, and turns TorchScript away."""
 
-    _version = 1  # torch puts this in a state_dict's metadata too
+    # Format 2 added options that format 1's reader would ignore. A class attribute gives each one
+    # its default. torch puts the version in a state_dict's metadata too.
+    _version = 2
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_format_version": FusedModule._version}
@@ -38,7 +40,7 @@ class FusedModule(nn.Module):
         check_format(type(self).__name__, state.pop("_format_version"), FusedModule._version)
         super().__setstate__(state)
 
-    def __prepare_scriptable__(self) -> NoReturn:
+    def __prepare_scriptable__(self) -> nn.Module:
         raise RuntimeError(
             f"{type(self).__name__} does not support TorchScript; use torch.compile or torch.export"
         )

@@ -4,11 +4,13 @@ Each has the signature of its fused twin. From a Graph they take only the edges 
 keep an E x D tensor per step, so they suit small graphs.
 """
 
+from ._ops.dropout.reference import dropout
 from ._ops.norm.reference import node_stats, resnorm
 from ._ops.propagate.reference import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate
 from ._ops.spmm.reference import spmm
 
 __all__ = [
+    "dropout",
     "gcn_plus",
     "gcn_plus_resnorm",
     "gcn_plus_step",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 import graphfuse as gf
-from support import features, random_edges
+from support import features, random_edges, seeded
 
 GRAPHS_IN_BATCH = 4
 
@@ -47,6 +47,22 @@ def resnorm(p):
 
 def resnorm_unshifted_batch(p):
     return lambda api, x: api.resnorm(x, shift=False, e=0.3, **_batched(p)), p.x
+
+
+def whole_line(p):
+    return seeded(lambda api, x: api.resnorm(x, activation="relu", dropout=0.3)), p.x
+
+
+def resnorm_gelu(p):
+    return seeded(lambda api, x: api.resnorm(x, activation="gelu", dropout=0.3)), p.x
+
+
+def dropout_elu(p):
+    return seeded(lambda api, x: api.dropout(x, 0.3, activation="elu")), p.x
+
+
+def dropout_leaky(p):
+    return seeded(lambda api, x: api.dropout(x, 0.3, activation="leaky_relu")), p.x
 
 
 def gcn_plus(p):

@@ -11,7 +11,10 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32, float64
 
-from support import check_against_reference
+import graphfuse as gf
+from graphfuse_triton.dropout import elementwise
+from graphfuse_triton.dropout.epilogue import epilogue_arguments
+from support import check_against_reference, seeded
 
 
 class Case(NamedTuple):
@@ -38,6 +41,8 @@ SPREAD = {
         Case(cases.last_step, 40, float16, "small graph"),
         Case(cases.resnorm_unshifted_batch, 3, float64, "large graph"),
         Case(cases.node_stats, 47, bfloat16, "small graph"),
+        Case(cases.whole_line, 256, float32, "small graph"),
+        Case(cases.dropout_elu, 47, float32, "small graph"),
     ],
     "sm_80": [
         Case(cases.resnorm, 1433, float32, "large graph"),
@@ -47,6 +52,8 @@ SPREAD = {
         Case(cases.every_step, 128, bfloat16, "small graph"),
         Case(cases.repulsion, 112, float16, "large graph"),
         Case(cases.gcn_plus, 1, float32, "small graph"),
+        Case(cases.resnorm_gelu, 128, bfloat16, "small graph"),
+        Case(cases.dropout_leaky, 21, float64, "small graph"),
     ],
 }
 
@@ -84,3 +91,14 @@ def test_every_kernel_is_executed(target):
 def test_fresh_memory_is_nan():
     assert torch.empty_like(torch.zeros(9)).isnan().all()
     assert torch.zeros(9).new_empty(9).isnan().all()
+
+
+def test_a_seed_by_value_gives_the_mask_of_a_seed_in_memory(monkeypatch):
+    """By value is how an eager call on a GPU passes it."""
+    x, call = torch.randn(300), seeded(gf.dropout)
+    with emulator.gpu("sm_90"), hooks.tuned_for("small graph"):
+        expected = call(x)
+        elsewhere = torch.device("meta")
+        by_value = lambda epilogue, _: epilogue_arguments(epilogue, elsewhere)  # noqa: E731
+        monkeypatch.setattr(elementwise, "epilogue_arguments", by_value)
+        assert torch.equal(call(x), expected)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import graphfuse as gf
 from graphfuse.distributed import ShardedGraph
-from support import DTYPES, assert_close, features, random_edges
+from support import DTYPES, assert_close, features, random_edges, seeded
 
 N = 23
 LAYOUTS = [(0, 1, N), (0, N, N), (0, 4, 15, N), (0, 0, 6, N)]
@@ -53,6 +53,22 @@ def run_tie(group):
 @pytest.mark.parametrize("backend", ["cpp", "torch"], indirect=True)
 def test_maximum_tied_across_ranks(pool, backend):
     pool.run(3, run_tie, backend=backend)
+
+
+def run_dropout(group):
+    """Returns the masks, which ranks with the same rows and the same seed must not share."""
+    x, grad = features(N, 7, dtype=torch.float64).requires_grad_(), torch.randn(N, 7).double()
+    fused = seeded(gf.FusedResNorm(process_group=group, activation="elu", dropout=0.5))(x)
+    apart = seeded(gf.reference.dropout)(gf.FusedResNorm(process_group=group)(x), activation="elu")
+    assert_close(fused, apart)
+    assert_close(*(torch.autograd.grad(out, x, grad)[0] for out in (fused, apart)))
+    return (fused == 0).flatten().tolist()
+
+
+@pytest.mark.parametrize("backend", ["cpp", "torch"], indirect=True)
+def test_activation_and_dropout_with_a_mask_for_each_rank(pool, backend):
+    masks = torch.tensor(pool.run(3, run_dropout, backend=backend)).float()
+    assert (masks.corrcoef() - torch.eye(3)).abs().max() < 0.35
 
 
 def run_nan(group):

@@ -13,6 +13,8 @@ CALLS = {
     "node_stats": lambda lib, x, graph: torch.stack(lib.node_stats(x)),
     "resnorm": lambda lib, x, graph: lib.resnorm(x),
     "resnorm with batch": lambda lib, x, graph: lib.resnorm(x, parity(x), 2),
+    "resnorm with GELU": lambda lib, x, graph: lib.resnorm(x, activation="gelu"),
+    "activation": lambda lib, x, graph: lib.dropout(x, 0.0, activation="elu"),
     "step": lambda lib, x, graph: lib.gcn_plus_step(x, x.sin(), graph, repulsion=0.1),
     "gcn_plus": lambda lib, x, graph: lib.gcn_plus(x, graph, K=2, repulsion=0.1),
     "last step": lambda lib, x, graph: lib.gcn_plus_resnorm(x, graph, K=2),

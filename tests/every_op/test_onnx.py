@@ -16,13 +16,14 @@ pytestmark = pytest.mark.filterwarnings(
 class Everything(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.tracking = gf.FusedResNorm(D, track_running_stats=True)
+        self.tracking = gf.FusedResNorm(D, activation="gelu", dropout=0.5, track_running_stats=True)
         self.layer = gf.FusedGCNPlus(1, repulsion=0.3, norm=gf.FusedResNorm(), every_step=True)
 
     def forward(self, x, edges, weight, batch):
         heads = torch.stack([x, x.sin()], 1)
         return (
             self.tracking(x),
+            gf.dropout(x, training=self.training, activation="elu"),
             self.layer(x, edges, weight, batch),
             gf.gcn_plus_resnorm(heads, edges, K=1, repulsion=0.3, node_dim=0),
             torch.stack(gf.node_stats(x), 1),

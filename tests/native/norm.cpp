@@ -5,6 +5,7 @@ namespace graphfuse {
 namespace {
 
 constexpr double kE = 0.25, kGamma = 0.5;
+constexpr Activation kNone = Activation::kNone;
 
 Values plain_resnorm(const Values& x, const Batch& batch, int64_t width, bool shift) {
   const size_t rows = x.size() / width;
@@ -61,12 +62,12 @@ void check_resnorm(const Context& context, bool grouped, bool shift) {
            "status", context);
   };
   call(gf_summarize, moments, summary.data());
-  call(gf_norm_forward, moments, summary.data(), map.data(), kE, kGamma, shift, kEps, 1, 1, nullptr,
-       nullptr);
+  call(gf_norm_forward, moments, summary.data(), map.data(), kE, kGamma, shift, kNone, 0, nullptr,
+       kEps, 1, 1, nullptr, nullptr);
   gf_affine(CTX(context), input.data(), map.data(), out.data());
   expect(out.matches(plain_resnorm(x, batch, width, shift), width, 2), "resnorm", context);
   call(gf_norm_forward, fused_moments, fused_summary.data(), fused_map.data(), kE, kGamma, shift,
-       kEps, 0, 0, input.data(), fused_out.data());
+       kNone, 0, nullptr, kEps, 0, 0, input.data(), fused_out.data());
   expect(fused_out.values() == out.values() && fused_map.values() == map.values() &&
              !std::memcmp(summary.data(), fused_summary.data(), batch.size * sizeof(Summary)),
          "forward in one call", context);
@@ -77,10 +78,10 @@ void check_resnorm(const Context& context, bool grouped, bool shift) {
     call(kernel, moments, summary.data(), map.data(), kE, kGamma, shift, rest...);
   };
   backward(gf_summarize_grad, dots.data(), shared.data());
-  backward(gf_norm_backward, dots.data(), shared.data(), incoming.data(), input.data(),
-           total.data(), out.data());
-  backward(gf_norm_backward, nullptr, nullptr, incoming.data(), input.data(), nullptr,
-           fused_out.data());
+  backward(gf_norm_backward, kNone, 0, nullptr, dots.data(), shared.data(), incoming.data(),
+           input.data(), total.data(), out.data());
+  backward(gf_norm_backward, kNone, 0, nullptr, nullptr, nullptr, incoming.data(), input.data(),
+           nullptr, fused_out.data());
   const Values expected = total.values();
   expect(out.matches(expected, width, 2), "the total of gradients", context);
   expect(fused_out.values() == out.values(), "backward in one call", context);

@@ -5,6 +5,7 @@ from torch_geometric import nn as pyg
 import graphfuse as gf
 from graphfuse import models
 from graphfuse.models._features import dropout, project
+from support import seeded
 
 N, F, HIDDEN, CLASSES = 17, 9, 6, 3
 MODELS = [models.GCNPlus, models.GCNStar, models.APPNP, models.GCN, models.GraphSAGE, models.GATv2]
@@ -137,12 +138,21 @@ def test_backward_sees_the_same_dropped_entries_as_forward(data):
     torch.testing.assert_close(torch.autograd.grad(x, identity, grad)[0], x.T @ grad)
 
 
-@pytest.mark.parametrize("p", [0.1, 0.5, 0.8])
-def test_dropout_drops_each_position_at_its_rate_and_keeps_the_mean(p):
-    torch.manual_seed(0)
-    y = dropout(torch.ones(50_001, 4), p)  # one column for each quarter of a random word
-    assert (y == 0).float().mean(0).tolist() == pytest.approx([p] * 4, abs=0.01)
-    assert y.unique().tolist() == pytest.approx([0, 1 / (1 - p)], rel=1e-4)
+@pytest.mark.parametrize("norm", ["none", "resnorm"])
+def test_training_is_the_papers_line_with_or_without_a_hook_on_the_norm(data, norm):
+    x, edges = data[0].float(), data[1]
+    model, seen = models.GCN(F, 8, 3, norm=norm, dropout=0.4), []
+    (first, second), (bias, _) = model.weights, model.biases
+
+    def by_hand():
+        hidden = model.norms[0](gf.propagate(gf.dropout(x, 0.4) @ first, edges) + bias)
+        return hidden, model.norms[1](gf.propagate(gf.dropout(hidden.relu(), 0.4) @ second, edges))
+
+    hidden, logits = seeded(by_hand)()
+    torch.testing.assert_close(seeded(model)(x, edges), logits)
+    model.norms[0].register_forward_hook(lambda _, __, out: seen.append(out))
+    torch.testing.assert_close(seeded(model)(x, edges), logits)
+    torch.testing.assert_close(seen, [hidden])
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_gather_loops_never_wait_for_another_thread_at_any_width(kernels):
 
 def test_streaming_passes_load_128_bits_from_aligned_rows(kernels):
     aligned = [k for k in kernels if k["row_bytes"] and k["row_bytes"] % 16 == 0]
-    assert {"row_stats_kernel", "affine_kernel", "edge_dots_kernel"} <= {
+    assert {"row_stats_kernel", "affine_kernel", "edge_dots_kernel", "epilogue_kernel"} <= {
         k["kernel"] for k in aligned
     }
     assert [k["case"] for k in aligned if k["wide_loads"] < 2] == []

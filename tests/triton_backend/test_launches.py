@@ -59,6 +59,21 @@ def test_resnorm_makes_three_passes_forward_and_five_backward():
     assert backward == [("row_stats", 2), ("affine", 3)]
 
 
+def test_an_epilogue_adds_neither_a_pass_nor_a_launch():
+    def launched(**options):
+        x = torch.randn(N, D, device=DEVICE, requires_grad=True)
+        with recorded_launches(run=False) as launches:
+            gf.resnorm(x, **options).backward(torch.ones_like(x))
+        return [launch.name for launch in launches], matrix_passes(launches)
+
+    assert launched(activation="gelu", dropout=0.5) == launched()
+
+
+def test_dropout_is_one_launch_each_way():
+    passes = forward_and_backward(lambda x: gf.dropout(x, activation="relu"))
+    assert passes == ([("epilogue", 2)], [("epilogue", 3)])
+
+
 @pytest.mark.parametrize("repulsion", [0.0, 0.5])
 def test_gcn_plus_is_one_kernel_a_step(graph, repulsion):
     start = [("sum_runs", 1)] if repulsion else []  # the column mean of the input

@@ -5,7 +5,7 @@ import torch
 
 import graphfuse as gf
 import synthetic
-from support import assert_close, check_against_reference, features
+from support import assert_close, check_against_reference, features, seeded
 
 pytestmark = pytest.mark.gpu
 
@@ -94,6 +94,32 @@ def test_a_training_step_replays_from_a_cuda_graph(graph):
     weight.copy_(weight.flip(0))
     captured.replay()
     assert_same_bits(results, training_step(*inputs))
+
+
+def dropped(x):
+    return torch.stack([gf.dropout(x, 0.3), gf.resnorm(x, activation="elu", dropout=0.3)]) == 0
+
+
+def test_dropout_never_waits_and_has_the_masks_of_the_cpu():
+    x = features(300, 40, device=GPU)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = seeded(dropped)(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with gf.use_backend("torch"):
+        assert torch.equal(found.cpu(), seeded(dropped)(x.cpu()))
+
+
+def test_each_replay_draws_a_fresh_mask():
+    x, captured, masks = features(300, 40, device=GPU), torch.cuda.CUDAGraph(), []
+    torch.compile(dropped, backend="eager")(x)  # compiles the form that reads a seed on the device
+    with torch.cuda.graph(captured):
+        found = dropped(x)
+    for _ in range(2):
+        captured.replay()
+        masks.append(found.clone())
+    assert (masks[0] != masks[1]).flatten(1).any(1).all()
 
 
 def test_kernels_run_on_the_current_stream(graph):

@@ -14,6 +14,7 @@ import torch
 from graphfuse._graph.groups import ONE_GROUP, Groups
 from graphfuse._graph.kernels import graph_kernels
 from graphfuse._graph.structure import Adjacency, Structure
+from graphfuse._ops.dropout.kernels import NO_EPILOGUE, Epilogue, dropout_kernels
 from graphfuse._ops.norm.kernels import Grad, Known, NormOptions, norm_kernels
 from graphfuse._ops.propagate.kernels import Operator, Step, propagate_kernels
 from graphfuse._precision import compute_dtype
@@ -34,7 +35,7 @@ class Backend:
 
     def __init__(self, name):
         self.graph, self.norm = graph_kernels(name), norm_kernels(name)
-        self.propagate = propagate_kernels(name)
+        self.propagate, self.dropout = propagate_kernels(name), dropout_kernels(name)
 
     def step(self, operator, z, **fields):
         """The result, and what the kernel returns."""
@@ -97,6 +98,7 @@ class Problem:
         self.x, self.h, self.grad = (draw(num_nodes, width, dtype=dtype) for _ in range(3))
         self.affine, self.vectors = draw(3, num_nodes), draw(5, num_nodes, low=0.1)
         self.vectors[1:3, -1] = 0  # col_scale and diagonal
+        self.seed = torch.tensor(2**61 + 0x9E3779B97F4A7C1, device=device)
         ids = torch.randint(4, (num_nodes,), generator=generator)
         self.groups = Groups(ids.masked_fill(ids == 1, 3).to(device), 5)  # 1 and 4 are empty
 
@@ -137,9 +139,10 @@ def every_step_backward(backend, p):
     return [sums, out, dots, total, dx]
 
 
-def resnorm(backend, p, groups=ONE_GROUP, shift=True):
+def resnorm(backend, p, groups=ONE_GROUP, shift=True, epilogue=NO_EPILOGUE):
     y, dx = torch.empty_like(p.x), torch.empty_like(p.x)
-    norm = backend.norm.forward(p.x, y, Known(OPTIONS._replace(shift=shift), groups))
+    known = Known(OPTIONS._replace(shift=shift), groups, epilogue=epilogue)
+    norm = backend.norm.forward(p.x, y, known)
     backend.norm.backward(norm, Grad(p.grad, p.x, dx))
     return [norm.moments, norm.summary, y, dx]
 
@@ -150,6 +153,21 @@ def grouped_resnorm(backend, p):
 
 def unshifted_resnorm(backend, p):
     return resnorm(backend, p, shift=False)
+
+
+def resnorm_with_epilogue(backend, p, activation="relu"):
+    return resnorm(backend, p, epilogue=Epilogue(activation, 0.3, p.seed))
+
+
+def resnorm_with_gelu(backend, p):
+    return resnorm_with_epilogue(backend, p, "gelu")
+
+
+def dropout(backend, p):
+    y, dx, epilogue = torch.empty_like(p.x), torch.empty_like(p.x), Epilogue("elu", 0.3, p.seed)
+    backend.dropout.dropout(epilogue, p.x, None, y)
+    backend.dropout.dropout(epilogue, p.x, p.grad, dx)
+    return [y, dx]
 
 
 def resnorm_across_ranks(backend, p):
@@ -163,12 +181,11 @@ def resnorm_across_ranks(backend, p):
 
 
 def edge_values(backend, p):
-    seed = torch.tensor(2**61 + 0x9E3779B97F4A7C1, device=p.x.device)
     return [
         backend.graph.degrees(Adjacency.of(p.structure)),
         backend.graph.degrees(Adjacency.of(p.structure, p.weight)),
         backend.propagate.edge_dots(p.structure.edges, p.grad, p.x),
-        backend.propagate.dropout_scales(seed, 3, len(p.weight), 0.3, p.weight.dtype),
+        backend.propagate.dropout_scales(p.seed, 3, len(p.weight), 0.3, p.weight.dtype),
     ]
 
 
@@ -180,6 +197,9 @@ CALLS = [
     resnorm,
     grouped_resnorm,
     unshifted_resnorm,
+    resnorm_with_epilogue,
+    resnorm_with_gelu,
+    dropout,
     resnorm_across_ranks,
     edge_values,
 ]

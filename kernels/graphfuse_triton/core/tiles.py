@@ -23,20 +23,28 @@ def load_rows(
     num_nodes: tl.tensor = None,
     EVICT: tl.constexpr = None,
 ) -> tl.tensor:
-    """(x[row, column] - center[row]) * scale[row] + offset[row] in float32 or float64.
+    """x[row, column] in float32 or float64, after `map_rows` if there is an `affine`.
 
-    `affine` is [3, N], or None for x itself. Rows that are not `live` are exactly zero.
+    Rows that are not `live` are exactly zero.
     """
     entry = x + row[:, None].to(tl.int64) * STRIDE + column
     value = tl.load(entry, live[:, None] & (column < STRIDE), 0.0, eviction_policy=EVICT)
     if value.dtype != tl.float64:
         value = value.to(tl.float32)
     if affine is not None:
-        center = tl.load(affine + row, live, 0.0)
-        scale = tl.load(affine + num_nodes + row, live, 0.0)
-        offset = tl.load(affine + num_nodes + num_nodes + row, live, 0.0)
-        value = tl.fma(value - center[:, None], scale[:, None], offset[:, None])
+        value = map_rows(value, row, live, affine, num_nodes)
     return value
+
+
+@triton.jit
+def map_rows(
+    value: tl.tensor, row: tl.tensor, live: tl.tensor, affine: tl.tensor, num_nodes: tl.tensor
+) -> tl.tensor:
+    """(value - center[row]) * scale[row] + offset[row], for a [3, N] table."""
+    center = tl.load(affine + row, live, 0.0)
+    scale = tl.load(affine + num_nodes + row, live, 0.0)
+    offset = tl.load(affine + num_nodes + num_nodes + row, live, 0.0)
+    return tl.fma(value - center[:, None], scale[:, None], offset[:, None])
 
 
 @triton.jit

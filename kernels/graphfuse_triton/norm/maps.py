@@ -152,7 +152,8 @@ def _per_node(
 
 def forward_affine(
     options: NormOptions, groups: Groups, moments: Tensor, summary: Tensor | None
-) -> Norm:
+) -> tuple[Tensor, Tensor]:
+    """`Norm.summary`, unless it is given, and `Norm.affine`."""
     records, summarizes = None, summary is None and groups.ids is None
     if summarizes:
         summary = moments.new_empty(1, 4, dtype=torch.float64)
@@ -168,7 +169,7 @@ def forward_affine(
         group_ids=groups.ids,
         SUMMARIZE=summarizes,
     )
-    return Norm(options, groups, moments, summary, affine)
+    return summary, affine
 
 
 def backward_affine(norm: Norm, dots: Tensor, width: int, shared: Tensor | None) -> Tensor:

@@ -8,10 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from graphfuse._ops.dropout.kernels import NO_EPILOGUE
+from graphfuse._ops.norm.kernels import Norm
 from graphfuse._precision import compute_dtype
 
 from ..core import runtime
 from ..core.tiles import load_rows
+from ..dropout.epilogue import apply_epilogue, epilogue_arguments, load_mask
 
 
 @triton.jit
@@ -155,9 +158,16 @@ def row_stats_kernel(
     x: tl.tensor,
     other: tl.tensor,
     other_mean: tl.tensor,
+    other_affine: tl.tensor,  # what the activation saw was this map of `other`
     stats: tl.tensor,
     eps: tl.float64,
     num_nodes: tl.int64,
+    seed: tl.tensor,
+    host_seed: tl.int64,
+    threshold: tl.int32,
+    kept_scale: tl.float64,
+    ACTIVATION: tl.constexpr,
+    DROPS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -166,6 +176,10 @@ def row_stats_kernel(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < num_nodes
     value = load_rows(x, row, live, column, WIDTH)
+    if other_affine is not None:
+        mask = load_mask(seed, host_seed, threshold, kept_scale) if DROPS else None
+        normalized = load_rows(other, row, live, column, WIDTH, other_affine, num_nodes)
+        value = apply_epilogue(normalized, value, row[:, None] * WIDTH + column, mask, ACTIVATION)
     store_row_stats(
         stats, value, row, live, column, other, other_mean, eps, num_nodes, WIDTH, COLUMNS
     )
@@ -179,8 +193,16 @@ def row_dots(grad: Tensor, x: Tensor, moments: Tensor) -> Tensor:
     return _row_stats(grad, None, x, moments)
 
 
+def grad_dots(norm: Norm, grad: Tensor, x: Tensor) -> Tensor:
+    return _row_stats(grad, None, x, norm.moments, None if norm.epilogue.is_identity() else norm)
+
+
 def _row_stats(
-    x: Tensor, eps: float | None, other: Tensor | None, moments: Tensor | None
+    x: Tensor,
+    eps: float | None,
+    other: Tensor | None,
+    moments: Tensor | None,
+    norm: Norm | None = None,
 ) -> Tensor:
     num_nodes, width = x.shape
     tile = runtime.tile_for("row_stats", x, num_nodes, width)
@@ -193,9 +215,11 @@ def _row_stats(
         x=x,
         other=other,
         other_mean=moments,
+        other_affine=None if norm is None else norm.affine,
         stats=slabs,
         eps=eps or 0.0,
         num_nodes=num_nodes,
+        **epilogue_arguments(NO_EPILOGUE if norm is None else norm.epilogue, x.device),
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,

@@ -5,6 +5,7 @@ end and with defaults. Inductor's cache on disk relies on the shapes of the outp
 """
 
 import re
+from ast import literal_eval
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,10 +50,16 @@ class Op:
     ) -> None:
         self._bind, self._kernel, self._fake = bind, kernel, fake
         arguments = re.split(r"[()]", schema)[1].split(", ")
+        defaults = [literal_eval(argument.partition("=")[2] or "None") for argument in arguments]
         self._tensors = [i for i, argument in enumerate(arguments) if argument.startswith("Tensor")]
         self._differentiable: Sequence[int] = ()
         self._for_onnx: Callable[..., Outputs] | None = None
 
+        def completed(function: Callable[..., Any]) -> Callable[..., Any]:
+            """The dispatcher leaves out the last arguments while they equal their defaults."""
+            return lambda *inputs: function(*inputs, *defaults[len(inputs) :])
+
+        @completed
         def checked(*inputs: Any) -> Any:
             hint = " (an exported program keeps the back end that it was exported with)"
             _backends.require(inputs[arguments.index("str backend")], inputs[0].device, hint)
@@ -60,6 +67,7 @@ class Op:
                 check(*inputs)
             return _as_declared(self._run(None, inputs)[1], inputs)
 
+        @completed
         def tracked(*inputs: Any) -> Any:
             _refuse_other_modes(inputs)
             return _as_declared(self._track(self._redispatch, None, inputs), inputs)
@@ -68,9 +76,8 @@ class Op:
         _library.impl(self._name, checked, "CompositeExplicitAutograd")
         _library.impl(self._name, tracked, "Autograd")
         self._overload = getattr(torch.ops.graphfuse, self._name).default
-        torch.library.register_fake(
-            self._overload, lambda *inputs: _as_declared(fake(*inputs), inputs), lib=_library
-        )
+        faked = completed(lambda *inputs: _as_declared(fake(*inputs), inputs))
+        torch.library.register_fake(self._overload, faked, lib=_library)
 
     def define_gradient(
         self,
@@ -141,6 +148,11 @@ class Op:
     def _redispatch(self, _: None, inputs: Sequence[Any]) -> tuple[None, Outputs]:
         with _torch.below_autograd():
             return None, _as_tuple(self._overload(*inputs))
+
+
+def like_first(x: Tensor, *_: Any) -> Outputs:
+    """The `fake` of an op whose result has the shape of its first input."""
+    return (x.new_empty(x.shape),)
 
 
 def _as_declared(outputs: Outputs, inputs: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from .. import _backends
 from .._graph.groups import Groups, groups_of
+from .._ops.dropout.kernels import Epilogue
 from .._ops.norm import ops
 from .._ops.norm.kernels import Grad, Known, Norm, NormKernels, NormOptions, norm_kernels
 from .._ops.propagate.calls import Sharded
@@ -26,7 +27,8 @@ class NormAcrossRanks:
 
     def __init__(self, local: NormKernels, ranks: Ranks, is_phantom: bool) -> None:
         self._local, self._ranks, self._is_phantom = local, ranks, is_phantom
-        self.moments, self.row_dots, self.affine = local.moments, local.row_dots, local.affine
+        self.moments, self.affine = local.moments, local.affine
+        self.row_dots, self.grad_dots = local.row_dots, local.grad_dots
 
     def gather(self, part: Tensor) -> Tensor:
         return self._ranks.gather(torch.zeros_like(part) if self._is_phantom else part)
@@ -37,17 +39,16 @@ class NormAcrossRanks:
         return torch.stack([totals.sum(0), peak, (ties * (peaks == peak)).sum(0), rows.sum(0)], 1)
 
     def forward(self, x: Tensor, out: Tensor | None, known: Known) -> Norm:
-        options, groups, moments, _ = known
-        moments = self.moments(x, options.eps) if moments is None else moments
-        summary = self.summarize(moments, groups)
-        return self._local.forward(x, out, Known(options, groups, moments, summary))
+        moments = self.moments(x, known.options.eps) if known.moments is None else known.moments
+        summary = self.summarize(moments, known.groups)
+        return self._local.forward(x, out, known._replace(moments=moments, summary=summary))
 
     def summarize_grad(self, norm: Norm, dots: Tensor) -> Tensor:
         # Given the global summary in `norm`, both gradients are sums over rows.
         return self.gather(self._local.summarize_grad(norm, dots)).sum(0)
 
     def backward(self, norm: Norm, work: Grad) -> None:
-        dots = self.row_dots(work.grad, work.x, norm.moments) if work.dots is None else work.dots
+        dots = self.grad_dots(norm, work.grad, work.x) if work.dots is None else work.dots
         self._local.backward(norm, work._replace(dots=dots, shared=self.summarize_grad(norm, dots)))
 
 
@@ -58,13 +59,13 @@ class NormGroup:
         self.ranks = Ranks(group)
 
     @torch.compiler.disable
-    def resnorm(self, x: Tensor, options: NormOptions) -> tuple[Tensor, Tensor]:
+    def resnorm(self, x: Tensor, options: NormOptions, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
         """ResNorm over the rows [..., n, D] of all ranks, and its `Norm.summary`."""
         backend, rows = _backends.name_for(x.device), with_phantom(x)
         kernels = NormAcrossRanks(norm_kernels(backend), self.ranks, rows is not x)
         binding = ops.NormBinding(kernels, groups_of(rows, None, 1), spans_ranks=True)
         out, _, summary, _ = ops.resnorm(
-            rows, None, None, None, 1, *options, backend, binding=binding
+            rows, None, None, None, 1, *options, backend, *epilogue, binding=binding
         )
         return out[..., : x.shape[-2], :], summary
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 import graphfuse as gf
 
-from ._features import Features, SparseFeatures, dropout, project
+from .._ops.dropout.kernels import Epilogue
+from ._features import Features, SparseFeatures, dropout
 
 
 class NodeClassifier(nn.Module):
@@ -39,17 +40,20 @@ class NodeClassifier(nn.Module):
             x = SparseFeatures(x)
         if not isinstance(graph, gf.Graph):
             graph = self.build_graph(graph, x.shape[-2])
-        return self._logits(x, graph)
+        return self._logits(self._drop(x), graph)
 
     def _logits(self, x: Features, graph: Any) -> Tensor:
         raise NotImplementedError
 
-    def _drop(self, x: Any) -> Any:
+    def _drop(self, x: Features) -> Features:
         return dropout(x, self.dropout) if self.training else x
 
-    def _linear(self, x: Features, layer: int) -> Tensor:
-        """Dropout, then the layer's weights; its bias is left to the caller."""
-        return project(self._drop(x), self.weights[layer])
+    def _activate(self, h: Tensor, norm: nn.Module | None = None) -> Tensor:
+        """dropout(relu(norm(h))). The norm stays a bare one, which is what hooks on it observe."""
+        p = self.dropout if self.training else 0.0
+        if type(norm) is gf.FusedResNorm and norm._can_take_epilogue():
+            return norm._normalize(h, Epilogue.draw(h, "relu", p))
+        return gf.dropout(h if norm is None else norm(h), p, activation="relu")
 
 
 def _glorot(rows: int, columns: int) -> Tensor:

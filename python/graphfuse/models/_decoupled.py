@@ -52,7 +52,7 @@ class GCNPlus(NodeClassifier):
         return gf.Graph(edge_index, num_nodes=num_nodes, normalization=self.normalization)
 
     def _logits(self, x: Features, graph: gf.Graph) -> Tensor:
-        h = self._drop((self._linear(x, 0) + self.biases[0]).relu_())
+        h = self._activate(project(x, self.weights[0]) + self.biases[0])
         if self._propagate_hidden:
             z = project(self.propagation(h, graph), self.weights[1])
         else:
@@ -87,5 +87,5 @@ class APPNP(NodeClassifier):
         self.norm = last if fused is None else make_norm("none", out_channels, e, gamma)
 
     def _logits(self, x: Features, graph: gf.Graph) -> Tensor:
-        h = (self._linear(x, 0) + self.biases[0]).relu_()
-        return self.norm(self.propagation(self._linear(h, 1) + self.biases[1], graph))
+        h = self._activate(project(x, self.weights[0]) + self.biases[0])
+        return self.norm(self.propagation(project(h, self.weights[1]) + self.biases[1], graph))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+import graphfuse as gf
+
 
 class _Rows(NamedTuple):
     """The pattern of a CSR matrix."""
@@ -90,19 +92,5 @@ def project(x: Features, weight: Tensor) -> Tensor:
 def dropout(x: Features, p: float) -> Features:
     """Training-mode dropout; of a sparse matrix it visits only the stored entries."""
     if isinstance(x, SparseFeatures):
-        return x._with_values(_dense_dropout(x._values, p))
-    return _dense_dropout(x, p)
-
-
-def _dense_dropout(x: Tensor, p: float) -> Tensor:
-    if p == 0:
-        return x
-    if not x.is_cpu or x.dtype != torch.float32 or torch.compiler.is_compiling():
-        return nn.functional.dropout(x, p)
-    # Torch's CPU dropout draws a double per element, which outweighs the rest of an epoch.
-    # Cutting each 64-bit draw into four rounds p to a multiple of 2^-16 and is 9 times faster.
-    levels = 1 << 16
-    dropped = min(round(p * levels), levels - 1)
-    words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64, device=x.device)
-    draws = words.random_(-(1 << 63), None).view(torch.int16)[: x.numel()].view(x.shape)
-    return x * draws.float().ge_(dropped - levels // 2).mul_(levels / (levels - dropped))
+        return x._with_values(gf.dropout(x._values, p))
+    return gf.dropout(x, p)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import graphfuse as gf
 
 from ._base import NodeClassifier
-from ._features import Features
+from ._features import Features, project
 from ._norms import make_norm
 
 
@@ -36,9 +36,10 @@ class _Stack(NodeClassifier):
 
     def _logits(self, x: Features, graph: Any) -> Tensor:
         for layer, norm in enumerate(self.norms):
-            h = norm(self._aggregate(self._linear(x, layer), graph, layer) + self.biases[layer])
-            x = h.relu() if layer + 1 < len(self.norms) else h
-        return h
+            h = self._aggregate(project(x, self.weights[layer]), graph, layer) + self.biases[layer]
+            if layer + 1 < len(self.norms):
+                x = self._activate(h, norm)
+        return norm(h)
 
 
 class GCN(_Stack):

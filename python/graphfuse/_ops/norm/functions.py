@@ -7,6 +7,7 @@ from torch import Tensor
 from ... import _axes, _backends, _checks, _fx, _torch
 from ..._graph.groups import graphs_of
 from ..._public import public
+from ..dropout.kernels import NO_EPILOGUE, Epilogue
 from . import ops
 from .kernels import NormOptions
 
@@ -21,15 +22,18 @@ def apply(
     known: Tensor | None = None,
     fixed: Tensor | None = None,
     group: Any = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> tuple[Tensor, Tensor]:
-    """ResNorm(x) and its `Norm.summary`, for checked arguments. See `ops.resnorm`.
+    """epilogue(ResNorm(x)) and its `Norm.summary`, for checked arguments. See `ops.resnorm`.
 
     `group` is a `NormGroup` of `graphfuse.distributed`, over whose ranks the summary is taken.
     """
     if group is not None and fixed is None and 0 not in x.shape[:-2]:
-        return group.resnorm(x, options)
+        return group.resnorm(x, options, epilogue)
     backend = _backends.name_for(x.device)
-    out, _, summary, _ = ops.resnorm(x, known, fixed, batch, batch_size, *options, backend)
+    out, _, summary, _ = ops.resnorm(
+        x, known, fixed, batch, batch_size, *options, backend, *epilogue
+    )
     return out, summary
 
 
@@ -65,6 +69,8 @@ def resnorm(
     gamma: float = 0.5,
     eps: float = 1e-5,
     shift: bool = True,
+    activation: str | None = None,
+    dropout: float = 0.0,
     node_dim: int = -2,
 ) -> Tensor:
     """y_i = (x_i - (1 - s_i / max(s)) * m_i) * avg(s)^gamma / s_i^(e + gamma), like x in shape.
@@ -75,6 +81,7 @@ def resnorm(
         batch_size: the number of graphs, which spares a GPU the wait for `batch.max()`.
         e, gamma: the exponents, in [0, 1].
         shift: False drops the term in m.
+        activation, dropout: what `graphfuse.dropout` would do to y, within the same passes.
         node_dim: the axis of the nodes. All axes after it hold one node's features.
 
     >>> gf.resnorm(torch.randn(5, 16), torch.tensor([0, 0, 1, 1, 1]), 2).shape
@@ -83,4 +90,5 @@ def resnorm(
     rows = _axes.as_rows("x", x, node_dim)
     _axes.warn_of_heads(x, node_dim, batch)
     options = NormOptions.of(e, gamma, eps, shift)
-    return _axes.shaped_like(x, apply(rows, options, *graphs_of(rows, batch, batch_size))[0])
+    graphs, epilogue = graphs_of(rows, batch, batch_size), Epilogue.draw(x, activation, dropout)
+    return _axes.shaped_like(x, apply(rows, options, *graphs, epilogue=epilogue)[0])

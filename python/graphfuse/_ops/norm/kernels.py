@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import _checks
 from ..._graph.groups import Groups
+from ..dropout.kernels import NO_EPILOGUE, Epilogue
 
 
 class NormOptions(NamedTuple):
@@ -35,6 +36,7 @@ class Norm(NamedTuple):
     moments: Tensor  # [2, N]: mean m, NStd s
     summary: Tensor  # [G, 4] in total_dtype: sum of s, max of s, rows at that max, rows
     affine: Tensor  # the map that is ResNorm
+    epilogue: Epilogue = NO_EPILOGUE  # what follows it
 
 
 class Known(NamedTuple):
@@ -44,22 +46,23 @@ class Known(NamedTuple):
     groups: Groups
     moments: Tensor | None = None
     summary: Tensor | None = None
+    epilogue: Epilogue = NO_EPILOGUE
 
 
 class Grad(NamedTuple):
-    """The gradient in x from that in ResNorm(x). The kernel takes what is None here itself."""
+    """The gradient in x from that in epilogue(ResNorm(x)). The kernel takes what is None itself."""
 
     grad: Tensor
     x: Tensor
     out: Tensor  # may be `grad`
-    dots: Tensor | None = None  # `row_dots`
+    dots: Tensor | None = None  # `grad_dots`
     shared: Tensor | None = None  # `summarize_grad`
-    total: Tensor | None = None  # if given, the result is added to it too; in compute_dtype
+    total: Tensor | None = None  # in compute_dtype; gains the result. Not with an epilogue.
 
 
 class NormKernels(Protocol):
     def forward(self, x: Tensor, out: Tensor | None, known: Known) -> Norm:
-        """Complete what is `known` of x, and write ResNorm(x) to any `out`."""
+        """Complete what is `known` of x, and write epilogue(ResNorm(x)) to any `out`."""
 
     def backward(self, norm: Norm, work: Grad) -> None: ...
 
@@ -77,6 +80,9 @@ class NormKernels(Protocol):
 
         The last is what rounding the mean left over. It matters where the mean dwarfs the NStd.
         """
+
+    def grad_dots(self, norm: Norm, grad: Tensor, x: Tensor) -> Tensor:
+        """`row_dots` of the gradient in ResNorm(x), given that in the result of the epilogue."""
 
     def summarize_grad(self, norm: Norm, dots: Tensor) -> Tensor:
         """[G, 2] in total_dtype: the gradient in avg(s) and in max(s)."""

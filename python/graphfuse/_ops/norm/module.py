@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ... import _axes, _checks, _fx
+from ... import _axes, _checks, _fx, _torch
 from ..._graph.groups import graphs_of
 from ..._precision import compute_dtype
 from ..._public import FusedModule, public
+from ..dropout.kernels import Epilogue, checked_activation
 from .functions import apply
 from .kernels import NormOptions
 
@@ -24,6 +25,7 @@ class FusedResNorm(FusedModule):
 
     Args:
         in_channels: the width D, over all axes after `node_dim`. If given, it is checked.
+        activation, dropout: what follows the norm, in the same passes. It drops only in training.
         track_running_stats: keep running averages of avg(NStd) and max(NStd) while training and
             use them in evaluation, so that a node's result does not depend on its mini-batch.
         momentum: the weight of each new batch in those averages. The first batch sets them.
@@ -38,7 +40,10 @@ class FusedResNorm(FusedModule):
     running_max_nstd: Tensor
     num_batches_tracked: Tensor
     _group: "NormGroup | None" = None
-    node_dim = -2  # for pickles that predate it
+    # For pickles that predate them.
+    activation: str | None = None
+    dropout = 0.0
+    node_dim = -2
 
     def __init__(
         self,
@@ -48,6 +53,8 @@ class FusedResNorm(FusedModule):
         gamma: float = 0.5,
         eps: float = 1e-5,
         shift: bool = True,
+        activation: str | None = None,
+        dropout: float = 0.0,
         node_dim: int = -2,
         track_running_stats: bool = False,
         momentum: float = 0.1,
@@ -58,6 +65,8 @@ class FusedResNorm(FusedModule):
             None if in_channels is None else _checks.count("in_channels", in_channels)
         )
         self.e, self.gamma, self.eps, self.shift = NormOptions.of(e, gamma, eps, shift)
+        self.activation = checked_activation(activation)
+        self.dropout = _checks.fraction("dropout", dropout)
         self.node_dim = _axes.checked(node_dim)
         self.track_running_stats = track_running_stats
         self.momentum = _checks.fraction("momentum", momentum)
@@ -91,11 +100,23 @@ class FusedResNorm(FusedModule):
     def forward(
         self, x: Tensor, batch: Tensor | None = None, batch_size: int | None = None
     ) -> Tensor:
+        _checks.floating("x", x)
+        return self._normalize(x, self._epilogue(x), batch, batch_size)
+
+    def _normalize(
+        self,
+        x: Tensor,
+        epilogue: Epilogue,
+        batch: Tensor | None = None,
+        batch_size: int | None = None,
+    ) -> Tensor:
         rows = _axes.as_rows("x", x, self.node_dim)
         options = self._options_for(rows, batch)
         _axes.warn_of_heads(x, self.node_dim, batch)
         graphs = graphs_of(rows, batch, batch_size)
-        out, summary = apply(rows, options, *graphs, fixed=self._fixed(), group=self._group)
+        out, summary = apply(
+            rows, options, *graphs, fixed=self._fixed(), group=self._group, epilogue=epilogue
+        )
         self._track(summary)
         return _axes.shaped_like(x, out)
 
@@ -119,6 +140,13 @@ class FusedResNorm(FusedModule):
             _checks.same_device("x", x, "the module", self.running_avg_nstd)
         return NormOptions.of(self.e, self.gamma, self.eps, self.shift)
 
+    def _can_take_epilogue(self) -> bool:
+        """Whether `_normalize` with a caller's Epilogue may stand in for a call of this module."""
+        return self.activation is None and not self.dropout and not _torch.has_hooks(self)
+
+    def _epilogue(self, x: Tensor) -> Epilogue:
+        return Epilogue.draw(x, self.activation, self.dropout if self.training else 0.0)
+
     def _fixed(self) -> Tensor | None:
         if self.training or not self.track_running_stats:
             return None
@@ -139,6 +167,7 @@ class FusedResNorm(FusedModule):
 
     def extra_repr(self) -> str:
         width = "" if self.in_channels is None else f"{self.in_channels}, "
-        rest = "" if self.node_dim == -2 else f", node_dim={self.node_dim}"
-        rest += ", track_running_stats=True" if self.track_running_stats else ""
+        defaults = {"activation": None, "dropout": 0, "node_dim": -2, "track_running_stats": False}
+        changed = [name for name, value in defaults.items() if getattr(self, name) != value]
+        rest = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
         return f"{width}e={self.e}, gamma={self.gamma}, eps={self.eps}, shift={self.shift}{rest}"

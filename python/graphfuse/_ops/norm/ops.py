@@ -15,7 +15,9 @@ from ... import _checks
 from ..._graph.groups import ONE_GROUP, Groups, groups_of
 from ..._memory import as_matrix, empty
 from ..._precision import compute_dtype, total_dtype
-from ..library import Binding, Op, Outputs, differentiable_gradients
+from ..dropout.kernels import Epilogue
+from ..dropout.ops import dropout_for_onnx
+from ..library import Binding, Op, Outputs, differentiable_gradients, like_first
 from . import reference
 from .kernels import Grad, Known, Norm, NormKernels, NormOptions, norm_kernels
 
@@ -30,10 +32,6 @@ class NormBinding(Binding):
 def per_row(x: Tensor, count: int) -> Tensor:
     """An empty [count, rows of x] table."""
     return x.new_empty(count, math.prod(x.shape[:-1]), dtype=compute_dtype(x.dtype))
-
-
-def _like_first(x: Tensor, *_: Any) -> Outputs:
-    return (x.new_empty(x.shape),)
 
 
 def _check(x: Tensor, *_: Any) -> None:
@@ -86,7 +84,7 @@ moments_backward = Op(
     "moments_backward(Tensor x, Tensor grad, Tensor moments, str backend) -> Tensor",
     _bind_moments,
     _moments_backward,
-    _like_first,
+    like_first,
 )
 moments.define_gradient(_save_moments, _differentiate_moments)
 moments.define_for_onnx(lambda x, eps, _: (_moments_formula(x, eps),))
@@ -97,7 +95,7 @@ def _resnorm(bound: NormBinding, x: Tensor, known: Any, fixed: Any, *rest: Any) 
     if fixed is not None:
         summary = x.new_ones(bound.groups.size, 4, dtype=total_dtype(x.device))
         summary[:, :2] = fixed
-    start = Known(NormOptions(*rest[2:6]), bound.groups, known, summary)
+    start = Known(NormOptions(*rest[2:6]), bound.groups, known, summary, Epilogue(*rest[7:]))
     norm = bound.kernels.forward(as_matrix(x), out, start)
     return out, norm.moments if known is None else None, norm.summary, norm.affine
 
@@ -106,46 +104,50 @@ def _resnorm_fake(
     x: Tensor, known: Any, fixed: Any, batch: Any, batch_size: int, *_: Any
 ) -> Outputs:
     summary = x.new_empty(math.prod(x.shape[:-2]) * batch_size, 4, dtype=total_dtype(x.device))
-    return *_like_first(x), per_row(x, 2) if known is None else None, summary, per_row(x, 3)
+    return *like_first(x), per_row(x, 2) if known is None else None, summary, per_row(x, 3)
 
 
 def _resnorm_backward(bound: NormBinding, x: Tensor, grad: Tensor, *rest: Any) -> Outputs:
     (moments, summary, affine, is_fixed), out = rest[:4], empty(x)
-    norm = Norm(NormOptions(*rest[6:10]), bound.groups, moments, summary, affine)
+    norm = Norm(
+        NormOptions(*rest[6:10]), bound.groups, moments, summary, affine, Epilogue(*rest[11:])
+    )
     shared = summary.new_zeros(bound.groups.size, 2) if is_fixed else None
     bound.kernels.backward(norm, Grad(as_matrix(grad), as_matrix(x), out, None, shared))
     return (out,)
 
 
 def _save_resnorm(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
-    (x, known, fixed, batch, *ctx.settings), (_, computed, summary, affine) = inputs, outputs
-    ctx.save_for_backward(x, computed if known is None else known, summary, affine, fixed, batch)
+    (x, known, fixed, batch, *ctx.settings, seed), (_, computed, *rest) = inputs, outputs
+    ctx.save_for_backward(x, computed if known is None else known, *rest, fixed, batch, seed)
 
 
 def _differentiate_resnorm(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-    x, *statistics, fixed, batch = ctx.saved_tensors
+    x, *statistics, fixed, batch, seed = ctx.saved_tensors
     if torch.is_grad_enabled():
         batch_size, options = ctx.settings[0], NormOptions(*ctx.settings[1:5])
+        epilogue = Epilogue(ctx.settings[6], ctx.settings[7], seed)
         return differentiable_gradients(
-            lambda x: reference.formula(x, batch, batch_size, options, fixed), [x], grad
+            lambda x: reference.formula(x, batch, batch_size, options, fixed, epilogue), [x], grad
         )
-    rest = (*statistics, fixed is not None, batch, *ctx.settings)
+    rest = (*statistics, fixed is not None, batch, *ctx.settings, seed)
     return resnorm_backward(x, grad, *rest, binding=ctx.binding)
 
 
 def _resnorm_for_onnx(x: Tensor, _: Any, fixed: Any, batch: Any, *settings: Any) -> Outputs:
-    batch_size, e, gamma, eps, shift, _ = settings
+    batch_size, e, gamma, eps, shift, _, *epilogue = settings
     out = reference.formula(x, batch, batch_size, NormOptions(e, gamma, eps, shift), fixed)
-    return out, None, None, None
+    return *dropout_for_onnx(out, *epilogue), None, None, None
 
 
 def _bind(x: Tensor, *inputs: Any) -> NormBinding:
-    batch, batch_size, *_, backend = inputs[-7:]
+    batch, batch_size, *_, backend = inputs[-10:-3]
     return NormBinding(norm_kernels(backend), groups_of(x, batch, batch_size))
 
 
 _SETTINGS = (
-    "Tensor? batch, SymInt batch_size, float e, float gamma, float eps, bool shift, str backend"
+    "Tensor? batch, SymInt batch_size, float e, float gamma, float eps, bool shift, str backend, "
+    "str? activation=None, float dropout=0., Tensor? seed=None"
 )
 # `known` is the moments of x, if an earlier kernel took them. `fixed` = (avg, max) stands in for
 # the summary of every group. Returns y, the moments if they were not known, and the rest of Norm.
@@ -162,7 +164,7 @@ resnorm_backward = Op(
     f"bool fixed, {_SETTINGS}) -> Tensor",
     _bind,
     _resnorm_backward,
-    _like_first,
+    like_first,
 )
 resnorm.define_gradient(_save_resnorm, _differentiate_resnorm)
 resnorm.define_for_onnx(_resnorm_for_onnx)

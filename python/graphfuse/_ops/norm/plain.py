@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..._graph.groups import Groups
 from ..._precision import compute_dtype, total_dtype
+from ..dropout.plain import dropout
 from .kernels import Grad, Known, Norm
 
 
@@ -51,16 +52,18 @@ def summarize(moments: Tensor, groups: Groups) -> Tensor:
 
 
 def forward(x: Tensor, out: Tensor | None, known: Known) -> Norm:
-    (e, gamma, eps, shift), groups, table, summary = known
+    (e, gamma, eps, shift), groups, table, summary, epilogue = known
     m, s = table = moments(x, eps) if table is None else table
     summary = summarize(table, groups) if summary is None else summary
     total, peak, _, rows = per_row(summary, groups).T
     scale = (_power(total / rows, gamma) * _power(s.to(total.dtype), -(e + gamma))).to(s.dtype)
     center, offset = (m, scale * m * (s / peak.to(s.dtype))) if shift else [torch.zeros_like(m)] * 2
-    norm = Norm(known.options, groups, table, summary, torch.stack([center, scale, offset]))
-    if out is not None:
-        affine(x, norm.affine, out)
-    return norm
+    maps = torch.stack([center, scale, offset])
+    if out is not None and epilogue.is_identity():
+        affine(x, maps, out)
+    elif out is not None:
+        dropout(epilogue, widen(x, maps), None, out)
+    return Norm(known.options, groups, table, summary, maps, epilogue)
 
 
 def affine(x: Tensor, affine: Tensor, out: Tensor) -> None:
@@ -70,6 +73,18 @@ def affine(x: Tensor, affine: Tensor, out: Tensor) -> None:
 def row_dots(grad: Tensor, x: Tensor, moments: Tensor) -> Tensor:
     grad, centered = widen(grad), widen(x) - moments[0, :, None]
     return torch.stack([grad.sum(1), (centered * grad).sum(1), centered.sum(1)])
+
+
+def _before_epilogue(norm: Norm, grad: Tensor, x: Tensor) -> Tensor:
+    if norm.epilogue.is_identity():
+        return grad
+    normalized = widen(x, norm.affine)
+    dropout(norm.epilogue, normalized, grad, out=normalized)
+    return normalized
+
+
+def grad_dots(norm: Norm, grad: Tensor, x: Tensor) -> Tensor:
+    return row_dots(_before_epilogue(norm, grad, x), x, norm.moments)
 
 
 def _grad_dot_output(norm: Norm, dots: Tensor) -> Tensor:
@@ -88,8 +103,9 @@ def summarize_grad(norm: Norm, dots: Tensor) -> Tensor:
 
 
 def backward(norm: Norm, work: Grad) -> None:
-    (e, gamma, _, shift), groups, (m, s), summary, (_, scale, _) = norm
+    (e, gamma, _, shift), groups, (m, s), summary, (_, scale, _), _ = norm
     grad, x, out, dots, shared, total = work
+    grad = _before_epilogue(norm, grad, x)
     dots = row_dots(grad, x, norm.moments) if dots is None else dots
     _, peak, ties, rows = per_row(summary, groups).T
     d_avg, d_peak = per_row(summarize_grad(norm, dots) if shared is None else shared, groups).T

@@ -7,6 +7,8 @@ from ... import _axes, _checks, _fx
 from ..._graph.groups import graphs_of, groups_of
 from ..._precision import compute_dtype
 from ..._public import public
+from ..dropout.kernels import NO_EPILOGUE, Epilogue
+from ..dropout.reference import formula as apply_epilogue
 from .kernels import NormOptions
 
 
@@ -18,7 +20,12 @@ def moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 
 def formula(
-    x: Tensor, batch: Tensor | None, size: int, options: NormOptions, fixed: Tensor | None = None
+    x: Tensor,
+    batch: Tensor | None,
+    size: int,
+    options: NormOptions,
+    fixed: Tensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     e, gamma, eps, shift = options
     mean, nstd = moments(x, eps)
@@ -27,7 +34,7 @@ def formula(
     else:
         average, peak = fixed.to(nstd.dtype)
     shifted = x - (1 - nstd / peak) * mean if shift else x
-    return (shifted * average**gamma / nstd ** (e + gamma)).to(x.dtype)
+    return apply_epilogue(shifted * average**gamma / nstd ** (e + gamma), epilogue).to(x.dtype)
 
 
 def over_graph(x: Tensor, batch: Tensor | None, size: int, how: str) -> Tensor:
@@ -73,10 +80,14 @@ def resnorm(
     gamma: float = 0.5,
     eps: float = 1e-5,
     shift: bool = True,
+    activation: str | None = None,
+    dropout: float = 0.0,
     node_dim: int = -2,
 ) -> Tensor:
     """See `graphfuse.resnorm`."""
     rows = _axes.as_rows("x", x, node_dim)
     _axes.warn_of_heads(x, node_dim, batch)
     options = NormOptions.of(e, gamma, eps, shift)
-    return _axes.shaped_like(x, formula(rows, *checked_graphs(rows, batch, batch_size), options))
+    graphs = checked_graphs(rows, batch, batch_size)
+    out = formula(rows, *graphs, options, epilogue=Epilogue.draw(x, activation, dropout))
+    return _axes.shaped_like(x, out)

@@ -10,6 +10,7 @@ from ... import _backends, _torch
 from ..._graph.normalization import Rule
 from ..._graph.view import DEFAULT_RULE, GraphView, laid_out
 from ..._precision import state_dtype
+from ..dropout.kernels import NO_EPILOGUE, Epilogue
 from ..norm import functions as resnorm
 from ..norm.kernels import NormOptions
 from . import ops
@@ -52,6 +53,7 @@ def apply(
     every_step: bool = False,
     fixed: Tensor | None = None,
     group: Any = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> tuple[Tensor, Tensor | None]:
     """Z_K of `schedule`, with `norm` after the last step or after `every_step`.
 
@@ -78,7 +80,7 @@ def apply(
         z, h = z.movedim(-2, 0), None if h is None else h.movedim(-2, 0).flatten(1)
         out = run(z.flatten(1), h, None)[0].view(z.shape).movedim(0, -2).contiguous()
     if last is not None:
-        options = {"known": moments, "fixed": fixed, "group": group}
+        options = {"known": moments, "fixed": fixed, "group": group, "epilogue": epilogue}
         out, summary = resnorm.apply(out, last, batch, batch_size, **options)
     return out if dtype == storage else out.to(storage), summary
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from ... import _axes, _fx
 from ..._graph.groups import graphs_of
 from ..._public import public
+from ..dropout.kernels import Epilogue
 from ..norm.kernels import NormOptions
 from .calls import apply, graph_for
-from .schedule import Schedule, check_pair
+from .schedule import Schedule, check_epilogue, check_pair
 
 
 @public()
@@ -89,13 +90,15 @@ def gcn_plus_resnorm(
     eps: float = 1e-5,
     shift: bool = True,
     every_step: bool = False,
+    activation: str | None = None,
+    dropout: float = 0.0,
     node_dim: int = -2,
 ) -> Tensor:
     """`gcn_plus` with `resnorm` after the last step, or with `every_step` after each one.
 
     `h` and the result are [..., N, D], and the other arguments are those of the two functions.
     The teleport probability that matches `alpha` is 1 / (1 + alpha). `every_step` saves one matrix
-    per step for backward.
+    per step for backward, and excludes `activation` and `dropout`.
 
     >>> gf.gcn_plus_resnorm(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]]), K=10).shape
     torch.Size([3, 16])
@@ -105,7 +108,11 @@ def gcn_plus_resnorm(
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
     graphs = graphs_of(rows, batch, batch_size)
     view = graph_for(rows, graph)
-    out, _ = apply(rows, view, schedule, *graphs, norm=options, every_step=every_step)
+    check_epilogue(every_step, activation, dropout)
+    epilogue = Epilogue.draw(h, activation, dropout)
+    out, _ = apply(
+        rows, view, schedule, *graphs, norm=options, every_step=every_step, epilogue=epilogue
+    )
     return _axes.shaped_like(h, out)
 
 

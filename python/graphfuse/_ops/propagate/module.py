@@ -10,7 +10,7 @@ from ..._graph.normalization import Rule
 from ..._public import FusedModule, public
 from ..norm.module import FusedResNorm
 from .calls import apply, graph_for
-from .schedule import Schedule
+from .schedule import Schedule, check_epilogue
 
 
 @public()
@@ -61,6 +61,8 @@ class FusedGCNPlus(FusedModule):
                 "track_running_stats=True keeps one set of statistics, but every_step=True needs "
                 "one per step; drop one of the two"
             )
+        if norm is not None:
+            check_epilogue(every_step, norm.activation, norm.dropout)
         self.K, self.alpha, self.beta, self.repulsion = K, alpha, beta, repulsion
         self.norm, self.every_step, self.dropout = norm, every_step, dropout
         self.normalization, self.self_loops = normalization, self_loops
@@ -94,11 +96,17 @@ class FusedGCNPlus(FusedModule):
                 f"norm has node_dim={norm.node_dim}, but this layer has node_dim={self.node_dim}, "
                 f"another axis of shape {list(x.shape)}; pass node_dim to FusedGCNPlus"
             )
+        check_epilogue(self.every_step, norm.activation, norm.dropout)
         options, group = norm._options_for(rows, batch), norm._group
         if group is not None:
             group.check_graph(graph, self.every_step)
         out, summary = apply(
-            *call, norm=options, every_step=self.every_step, fixed=norm._fixed(), group=group
+            *call,
+            norm=options,
+            every_step=self.every_step,
+            fixed=norm._fixed(),
+            group=group,
+            epilogue=norm._epilogue(x),
         )
         norm._track(summary)
         return _axes.shaped_like(x, out)

@@ -14,10 +14,11 @@ from ..._graph import formats
 from ..._graph.view import GraphView, as_given
 from ..._precision import compute_dtype
 from ..._public import public
+from ..dropout.kernels import Epilogue
 from ..norm import reference as resnorm
 from ..norm.kernels import NormOptions
 from .arguments import blame_axis
-from .schedule import Schedule, check_every_step, check_pair
+from .schedule import Schedule, check_epilogue, check_every_step, check_pair
 
 
 def formula(
@@ -150,18 +151,24 @@ def gcn_plus_resnorm(
     eps: float = 1e-5,
     shift: bool = True,
     every_step: bool = False,
+    activation: str | None = None,
+    dropout: float = 0.0,
     node_dim: int = -2,
 ) -> Tensor:
     """See `graphfuse.gcn_plus_resnorm`."""
     rows = _axes.as_rows("h", h, node_dim)
     options = NormOptions.of(e, gamma, eps, shift)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
+    check_epilogue(every_step, activation, dropout)
+    epilogue = Epilogue.draw(h, activation, dropout)
     if every_step:
         check_every_step(rows)
     wide = rows.to(compute_dtype(h.dtype))
     z = _iterate(wide, wide, graph, schedule, batch, batch_size, options if every_step else None)
     if not every_step:
-        z = resnorm.formula(z, *resnorm.checked_graphs(z, batch, batch_size), options)
+        z = resnorm.formula(
+            z, *resnorm.checked_graphs(z, batch, batch_size), options, epilogue=epilogue
+        )
     return _axes.shaped_like(h, z.to(h.dtype))
 
 

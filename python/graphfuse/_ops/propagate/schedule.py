@@ -83,3 +83,11 @@ def check_every_step(h: Tensor) -> None:
             "every_step=True needs D >= 2, got D = 1: rows of one feature are constant, and "
             "ResNorm after every step makes those grow without bound; use every_step=False"
         )
+
+
+def check_epilogue(every_step: bool, activation: str | None, dropout: float) -> None:
+    if every_step and (activation is not None or dropout):
+        raise ValueError(
+            "activation and dropout follow the ResNorm after the last step, so every_step=True "
+            "cannot take them; apply graphfuse.dropout(..., activation=...) to the result instead"
+        )

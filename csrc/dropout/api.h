@@ -1,0 +1,25 @@
+// The C interface of activation and dropout. In python/graphfuse/_ops/dropout/, kernels.py says
+// what the kernel computes, mask.py defines the mask, and cpp.py binds it.
+#pragma once
+
+#include "core/context.h"
+
+namespace graphfuse {
+
+enum class Activation : int64_t { kNone, kRelu, kLeakyRelu, kElu, kGelu };
+
+// dropout(activation(.)) as the last thing that a pass does. Entry points take its three fields.
+struct Epilogue {
+  Activation activation = Activation::kNone;
+  double p = 0;
+  const int64_t* seed = nullptr;  // null for no dropout
+
+  bool is_identity() const { return activation == Activation::kNone && !seed; }
+};
+
+// out = epilogue(x), or given `grad`, the gradient in x. x[0] is element `first` of the mask.
+GRAPHFUSE_API Status gf_dropout(int64_t rows, int64_t width, int64_t mode, Activation activation,
+                                double p, const int64_t* seed, int64_t first, const void* x,
+                                const void* grad, void* out);
+
+}  // namespace graphfuse

@@ -1,0 +1,12 @@
+// Activation and dropout as a pass of their own.
+#pragma once
+
+#include "core/dispatch.h"
+#include "dropout/api.h"
+
+namespace graphfuse {
+
+GRAPHFUSE_DECLARE_KERNEL(dropout, const Epilogue&, int64_t /*first*/, const void* /*x*/,
+                         const void* /*grad*/, void* /*out*/)
+
+}  // namespace graphfuse

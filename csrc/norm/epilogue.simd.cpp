@@ -1,0 +1,69 @@
+// The passes of passes.simd.cpp with an Epilogue after ResNorm. Backward forms the epilogue's input
+// and mask again in both of its passes, which costs less than writing a matrix in between.
+#include "norm/kernels.h"
+
+#include "core/rows.h"
+#include "dropout/epilogue.h"
+
+namespace graphfuse::GRAPHFUSE_ISA {
+
+template <class S, class T = Compute<S>>
+void apply_with(const Context& context, const NormWithEpilogue& norm, void* out) {
+  const VectorEpilogue<T> epilogue(norm.epilogue);
+  const S* x = static_cast<const S*>(norm.x);
+  for_each_row(context, [=](int64_t row, int64_t start) {
+    const auto map = RowMap<T>::of(norm.affine, context.rows, row);
+    for_each_vector<S>(context.width, [&](int64_t column, auto lanes) {
+      const int64_t at = start + column;
+      store(static_cast<S*>(out) + at, epilogue(map(load(x + at, lanes)), at), lanes);
+    });
+  });
+}
+
+template <class S, class T = Compute<S>>
+void row_dots_with(const Context& context, const NormWithEpilogue& norm, const void* grad,
+                   const void* means, void* out) {
+  const VectorEpilogue<T> epilogue(norm.epilogue);
+  const S *x = static_cast<const S*>(norm.x), *incoming = static_cast<const S*>(grad);
+  for_each_row(context, [=](int64_t row, int64_t start) {
+    const auto map = RowMap<T>::of(norm.affine, context.rows, row);
+    const T mean = static_cast<const T*>(means)[row];
+    Vec<T> sums[3] = {};
+    for_each_vector<S>(context.width, [&](int64_t column, auto lanes) {
+      const int64_t at = start + column;
+      const Vec<T> value = load(x + at, lanes), centered = keep(value - mean, lanes);
+      const Vec<T> passed =
+          keep(epilogue.gradient(load(incoming + at, lanes), map(value), at), lanes);
+      sums[0] += passed;
+      sums[1] += passed * centered;
+      sums[2] += centered;
+    });
+    GRAPHFUSE_UNROLL
+    for (int i = 0; i < 3; ++i) static_cast<T*>(out)[i * context.rows + row] = sum_lanes(sums[i]);
+  });
+}
+
+template <class S, class T = Compute<S>>
+void gradient_with(const Context& context, const NormWithEpilogue& norm, const void* grad,
+                   const void* through_stats, void* out) {
+  const VectorEpilogue<T> epilogue(norm.epilogue);
+  const S *x = static_cast<const S*>(norm.x), *incoming = static_cast<const S*>(grad);
+  for_each_row(context, [=](int64_t row, int64_t start) {
+    const auto map = RowMap<T>::of(norm.affine, context.rows, row);
+    const auto rest = RowMap<T>::of(through_stats, context.rows, row);
+    for_each_vector<S>(context.width, [&](int64_t column, auto lanes) {
+      const int64_t at = start + column;
+      const Vec<T> value = load(x + at, lanes);
+      const Vec<T> passed = epilogue.gradient(load(incoming + at, lanes), map(value), at);
+      store(static_cast<S*>(out) + at, mul_add(passed, splat(map.scale), rest(value)), lanes);
+    });
+  });
+}
+
+GRAPHFUSE_EXPORT_KERNEL(apply_with)
+GRAPHFUSE_EXPORT_KERNEL(row_dots_with)
+GRAPHFUSE_EXPORT_KERNEL(gradient_with)
+
+}  // namespace graphfuse::GRAPHFUSE_ISA
+
+GRAPHFUSE_END_SIMD

@@ -1,0 +1,1 @@
+"""Activation and dropout, alone or as the epilogue of another op."""

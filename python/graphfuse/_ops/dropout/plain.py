@@ -1,0 +1,47 @@
+"""`DropoutKernels` in plain PyTorch, for devices that have no kernels of their own."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..._precision import compute_dtype
+from . import mask
+from .kernels import Epilogue
+
+_CHUNK = 1 << 22  # elements; bounds the hash's int64 temporaries
+
+
+def dropout(
+    epilogue: Epilogue, x: Tensor, grad: Tensor | None, out: Tensor, first: int = 0
+) -> None:
+    (activation, p, seed), dtype = epilogue, compute_dtype(x.dtype)
+    for start in range(0, x.numel(), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        value = x.view(-1)[chunk].to(dtype)
+        factors = 1.0 if seed is None else mask.factors(value, p, seed, first + start)
+        if grad is None:
+            out.view(-1)[chunk] = _activate(activation, value) * factors
+        else:
+            out.view(-1)[chunk] = _through(
+                activation, value, grad.view(-1)[chunk].to(dtype) * factors
+            )
+
+
+def _activate(activation: str | None, x: Tensor) -> Tensor:
+    if activation == "gelu":  # on a CPU, torch's own is rougher in float32, and NaN at infinity
+        return x * torch.special.ndtr(x)
+    return x if activation is None else getattr(functional, activation)(x)
+
+
+def _through(activation: str | None, x: Tensor, grad: Tensor) -> Tensor:
+    if activation == "relu":
+        return grad.masked_fill(x <= 0, 0)
+    if activation == "leaky_relu":
+        return grad.where(x > 0, grad * 0.01)
+    if activation == "elu":
+        return grad.where(x > 0, grad * x.exp())
+    if activation == "gelu":
+        return grad * (torch.special.ndtr(x) + x * (x * x / -2).exp() / math.sqrt(2 * math.pi))
+    return grad

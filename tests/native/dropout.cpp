@@ -1,0 +1,93 @@
+#include "check.h"
+#include "dropout/api.h"
+#include "norm/api.h"
+
+namespace graphfuse {
+namespace {
+
+constexpr int64_t kSeed = 0x49E3779B97F4A7C1;
+constexpr double kP = 0.25;
+
+double plain_factor(uint64_t index) {
+  uint32_t bits = index * 0x61C88647 + kSeed;
+  bits ^= bits >> 16 ^ static_cast<uint32_t>((index >> 32) * 0x61C88647 + (kSeed >> 32));
+  for (const uint32_t multiplier : {0x21F0AAAD, 0x735A2D97}) {
+    bits *= multiplier;
+    bits ^= bits >> 15;
+  }
+  return bits * 0x31848BABu + 0x80000000u >= kP * 0x1p32 ? 1 / (1 - kP) : 0;
+}
+
+// The value and the slope.
+std::pair<double, double> plain_activation(Activation activation, double x) {
+  const double cdf = std::erfc(-x / std::sqrt(2)) / 2;
+  if (activation == Activation::kGelu) {
+    return {x * cdf, cdf + x * std::exp(-x * x / 2) / std::sqrt(2 * M_PI)};
+  }
+  if (x > 0 || activation == Activation::kNone) return {x, 1};
+  if (activation == Activation::kElu) return {std::expm1(x), std::exp(x)};
+  const double slope = activation == Activation::kLeakyRelu ? 0.01 : 0;
+  return {slope * x, slope};
+}
+
+struct Expected {
+  Expected(Activation activation, const Values& x, const Values& incoming, int64_t first) {
+    for (size_t i = 0; i < x.size(); ++i) {
+      const auto [value, slope] = plain_activation(activation, x[i]);
+      out.push_back(value * plain_factor(first + i));
+      grad.push_back(incoming[i] * slope * plain_factor(first + i));
+    }
+  }
+  Values out, grad;
+};
+
+void check_alone(const Context& context, Activation activation) {
+  const int64_t size = context.rows * context.width, first = (int64_t{1} << 32) - size / 2 - 1;
+  const Values x = draw(size), grad = draw(size);
+  const Expected expected(activation, x, grad, first);
+  Array input(context.dtype, x), incoming(context.dtype, grad);
+  Array out(context.dtype, size), d_x(context.dtype, size);
+  gf_dropout(CTX(context), activation, kP, &kSeed, first, input.data(), nullptr, out.data());
+  gf_dropout(CTX(context), activation, kP, &kSeed, first, input.data(), incoming.data(),
+             d_x.data());
+  expect(out.matches(expected.out, 1), "dropout", context);
+  expect(d_x.matches(expected.grad, 1), "dropout backward", context);
+}
+
+// Against ResNorm without an epilogue, which norm.cpp checks.
+void check_after_norm(const Context& context, Activation activation) {
+  const int64_t rows = context.rows, width = context.width, size = rows * width;
+  const Values x = draw(size), grad = draw(size);
+  Array input(context.dtype, x), incoming(context.dtype, grad), out(context.dtype, size);
+  Array moments(compute(context), 2 * rows), map(compute(context), 3 * rows);
+  Summary summary;
+  gf_norm_forward(CTX(context), moments.data(), nullptr, 1, &summary, map.data(), 0.25, 0.5, 1,
+                  activation, kP, &kSeed, kEps, 0, 0, input.data(), out.data());
+  const Expected expected(activation, plain_affine(x, map.values(), width), grad, 0);
+  expect(out.matches(expected.out, width), "resnorm with an epilogue", context);
+
+  const auto backward = [&](Activation with, const int64_t* seed, Array& from, Array& to) {
+    gf_norm_backward(CTX(context), moments.data(), nullptr, 1, &summary, map.data(), 0.25, 0.5, 1,
+                     with, kP, seed, nullptr, nullptr, from.data(), input.data(), nullptr,
+                     to.data());
+  };
+  Array passed(context.dtype, expected.grad), fused(context.dtype, size);
+  backward(activation, &kSeed, incoming, fused);
+  backward(Activation::kNone, nullptr, passed, out);
+  // In 16 bits `passed` is rounded, which short rows magnify.
+  const bool is_wide = context.dtype == compute(context);
+  expect(fused.matches(out.values(), size, is_wide ? 2 : 16), "its backward", context);
+}
+
+void check_dropout(const Context& context) {
+  for (int64_t activation = 0; activation <= static_cast<int64_t>(Activation::kGelu);
+       ++activation) {
+    check_alone(context, Activation{activation});
+    check_after_norm(context, Activation{activation});
+  }
+}
+
+[[maybe_unused]] const bool kAdded[] = {add_check(check_dropout), add_tiny_check(check_dropout)};
+
+}  // namespace
+}  // namespace graphfuse
