@@ -1,8 +1,7 @@
 """Fused ResNorm and GCN+ kernels for graph neural networks."""
 
-from torch.nn import Module as _Module
-
 from . import reference
+from ._accelerate import accelerate
 from ._backends import backend_for, use_backend
 from ._graph.graph import Graph
 from ._ops.dropout.functions import dropout
@@ -33,18 +32,3 @@ __all__ = [
     "spmm",
     "use_backend",
 ]
-
-
-def accelerate(model: _Module) -> _Module:
-    """Swap the supported PyG layers of `model` for fused ones, in place, and return it.
-
-    The layers keep their Parameters, so an existing optimiser goes on working. The logger
-    "graphfuse" gets one summary of what was swapped, and of what was left and why.
-
-    >>> from torch_geometric.nn import GCNConv
-    >>> type(gf.accelerate(GCNConv(16, 8)))
-    <class 'graphfuse.pyg.GCNConv'>
-    """
-    from .pyg._accelerate import swap_layers  # PyG is optional, and slow to import
-
-    return swap_layers(model)

@@ -1,5 +1,6 @@
 import copy
 import logging
+import sys
 
 import pytest
 import torch
@@ -176,3 +177,29 @@ def test_after_fully_shard(iterations):
             assert_close(sharded.grad.full_tensor(), whole.grad)
     finally:
         distributed.destroy_process_group()
+
+
+def test_dropout_is_swapped_only_when_asked_for(caplog):
+    class Always(torch.nn.Dropout):
+        pass
+
+    model = torch.nn.ModuleList([pyg.GCN(4, 8, 2, dropout=0.25), Always()])
+    x, edges = torch.randn(30, 4), torch.randint(30, (2, 90))
+    before, keys = model[0].eval()(x, edges), list(model.state_dict())
+    assert type(gf.accelerate(model)[0].dropout) is torch.nn.Dropout
+    gf.accelerate(model, dropout=True)
+    assert repr(model[0].dropout) == "FusedDropout(p=0.25, inplace=False)"
+    assert type(model[1]) is Always
+    assert "swapped 0.dropout (FusedDropout)" in caplog.text
+    assert "left 1 (Always)" in caplog.text
+    assert list(model.state_dict()) == keys
+    torch.testing.assert_close(model[0](x, edges), before)
+    assert not torch.allclose(model[0].train()(x, edges), before)
+    with pytest.raises(TypeError, match="True or False"):
+        gf.accelerate(model, dropout=0.5)
+
+
+def test_dropout_is_swapped_without_pyg(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch_geometric")
+    assert type(gf.accelerate(torch.nn.Dropout(), dropout=True)) is gf.FusedDropout
+    assert "torch_geometric" not in sys.modules

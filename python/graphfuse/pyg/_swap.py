@@ -1,66 +1,29 @@
-"""`graphfuse.accelerate`."""
+"""Which of PyG's layers `graphfuse.accelerate` swaps, and how."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import nn
 from torch_geometric.nn import MessagePassing
 
 from .. import pyg as drop_ins
+from .._accelerate import Fate
 from .._graph.formats import is_a
 from . import _obstacles
 from ._base import FusedLayer
 
-_log = logging.getLogger("graphfuse")
-
 _FUSED = {cls._pyg_class: cls for cls in (getattr(drop_ins, name) for name in drop_ins.__all__)}
 _PYG_CACHES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
-_NAMES_SHOWN = 4
 
 
-class _Summary:
-    """Layers that had the same fate share a line."""
-
-    def __init__(self) -> None:
-        self._paths: dict[tuple[str, str], list[str]] = defaultdict(list)
-
-    def add(self, line: str, path: str, layer: nn.Module) -> None:
-        """`line` has {} where the layers go."""
-        self._paths[line, type(layer).__name__].append(path or "the model")
-
-    def __str__(self) -> str:
-        lines = []
-        for (line, kind), paths in self._paths.items():
-            more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
-            layers = f"{', '.join(paths[:_NAMES_SHOWN])}{more} ({kind})"
-            lines.append("\n  " + line.replace("{}", layers, 1))
-        return "".join(lines)
-
-
-def swap_layers(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    layers = [pair for pair in model.named_modules() if isinstance(pair[1], MessagePassing)]
-    summary, swapped, has_caveats = _Summary(), 0, False
-    for path, layer in layers:
-        if reason := _why_left(layer):
-            summary.add(f"left {{}}: {reason}", path, layer)
-            has_caveats |= not isinstance(layer, FusedLayer)
+def swap_layers(model: nn.Module) -> Iterator[Fate]:
+    for path, layer in model.named_modules():
+        if not isinstance(layer, MessagePassing):
             continue
-        _swap(layer)
-        swapped += 1
-        summary.add("swapped {}", path, layer)
-        for caveat in _caveats(layer):
-            summary.add(f"{{}} {caveat}", path, layer)
-            has_caveats = True
-
-    outcome = f"swapped {swapped} of {len(layers)} PyG layers"
-    level = logging.WARNING if swapped and has_caveats else logging.INFO
-    if not any(isinstance(layer, FusedLayer) for _, layer in layers):
-        outcome, level = "found no layer to swap", logging.WARNING
-    _log.log(level, "accelerate %s in %s%s", outcome, type(model).__name__, str(summary))
-    return model
+        if reason := _why_left(layer):
+            yield Fate(path, layer, isinstance(layer, FusedLayer), reason)
+        else:
+            _swap(layer)
+            yield Fate(path, layer, True, caveats=tuple(_caveats(layer)))
 
 
 def _own_class(layer: MessagePassing) -> type:
