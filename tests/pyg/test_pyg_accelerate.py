@@ -109,7 +109,7 @@ def test_the_log_says_what_was_swapped_left_and_fixed(caplog):
     gf.accelerate(model)
     assert fused_layers(model) == [model.plain, *model.more, model.dropping, model.caching]
     for expected in (
-        "accelerate swapped 8 of 11 PyG layers in ModuleDict",
+        "accelerate swapped 8 of 11 layers in ModuleDict",
         "swapped plain, more.0, more.1, more.2 and 2 more (GCNConv)",
         "dropping (APPNP) now differs from PyG: edge dropout",
         "caching (SGConv) now differs from PyG: cached=True notices when x or the graph",
