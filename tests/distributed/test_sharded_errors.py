@@ -166,3 +166,27 @@ def test_lost_rank_ends_the_others_with_an_error(size, dies):
         _, *errors = pool.run(size, run_with_a_lost_rank, dies, doomed=0)
     for error in errors:
         assert re.search("(?i)timed out|timeout|by peer|broken pipe", error)
+
+
+def run_what_it_cannot_take(group):
+    graph, x = ShardedGraph(**GOOD), torch.ones(3, 4)
+    for message, options in [
+        ("keeps its own, 'sym'", {"normalization": "rw"}),
+        ("keeps its own, True", {"self_loops": False}),
+        ("beside a ShardedGraph", {"edge_weight": ONES}),
+        ("fixed coefficients", {"coefficients": torch.ones(2, requires_grad=True)}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gf.propagate(x, graph, **options)
+    with pytest.raises(RuntimeError, match="a trace cannot record"):
+        torch.jit.trace(gf.FusedResNorm(process_group=group), x)
+    tensors = pytest.importorskip("torch.distributed._tensor")
+    spread = tensors.DTensor.from_local(x, tensors.DeviceMesh.from_group(group, "cpu"))
+    for call in (gf.resnorm, gf.node_stats, gf.FusedResNorm(), lambda x: gf.propagate(x, RING)):
+        with pytest.raises(TypeError, match=r"DTensor.*process_group"):
+            call(spread)
+    assert_still_in_step(graph)
+
+
+def test_options_traces_and_dtensors_that_cannot_span_ranks(pool):
+    pool.run(3, run_what_it_cannot_take)

@@ -297,3 +297,21 @@ def run_residual(group):
 
 def test_the_input_may_be_added_to_in_place(pool):
     pool.run(2, run_residual)
+
+
+def run_hooked_norm(group):
+    (sharded, single), norm, seen = weighted_graphs(group), gf.FusedResNorm(), []
+    norm.register_forward_hook(lambda *_: seen.append(1))
+    layer = gf.FusedGCNPlus(2, norm=norm, every_step=True)
+
+    def call(lib, graph, x):
+        return (
+            layer(x, graph) if lib is gf else lib.gcn_plus_resnorm(x, graph, K=2, every_step=True)
+        )
+
+    check(group, (sharded, single), call, features(N, 5, dtype=torch.float64))
+    assert (len(seen), norm.process_group) == (2, None)
+
+
+def test_a_norm_with_a_hook_still_covers_the_whole_graph(pool):
+    pool.run(2, run_hooked_norm)

@@ -20,6 +20,7 @@ CALLS = {
     "last step": lambda lib, x, graph: lib.gcn_plus_resnorm(x, graph, K=2),
     "every step": lambda lib, x, graph: lib.gcn_plus_resnorm(x, graph, K=2, every_step=True),
     "propagate": lambda lib, x, graph: lib.propagate(x, graph, (0.5, 0.0, -1.0)),
+    "filter": lambda lib, x, graph: lib.propagate(x, graph, x[:3].sin()),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 

@@ -1,5 +1,7 @@
 """Autocast leaves the ops alone."""
 
+from itertools import permutations
+
 import pytest
 import torch
 from op_cases import CALLS, D, E, N, weights
@@ -19,4 +21,14 @@ def test_autocast_changes_nothing(dtype, device):
             out = CALLS["every step"](gf, CALLS["step"](gf, gf.resnorm(x), graph), graph)
             results.append([out, *torch.autograd.grad(out, [x, weight], out.detach().cos())])
         assert out.dtype == dtype
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("dtypes", list(permutations([torch.float16, torch.bfloat16])), ids=str)
+def test_running_statistics_in_the_other_16_bit_dtype(dtypes):
+    x, edges, results = features(N, D, dtype=dtypes[0]), random_edges(N, E), []
+    for enabled in (True, False):
+        layer = gf.FusedGCNPlus(1, norm=gf.FusedResNorm(track_running_stats=True)).to(dtypes[0])
+        with torch.autocast("cpu", dtypes[1], enabled):
+            results.append([layer(x, edges), layer.eval()(x, edges), layer.norm(x)])
     assert all(map(torch.equal, *results))

@@ -96,13 +96,41 @@ def test_nan_and_inf_spread_as_in_the_reference(device, value, self_loops):
         assert_close(call(gf, x, graph), call(gf.reference, x.double(), graph))
 
 
-def test_a_million_rows_in_a_column_sum(device, backend):
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("self_loops", [False, True])
+def test_nan_and_inf_in_the_incoming_gradient_are_never_hidden(device, value, self_loops):
+    """A loss scaler must see them. Whether Inf - Inf arises depends on the order of the sums."""
+    graph = gf.Graph(random_edges(N, 30, device=device), num_nodes=N, self_loops=self_loops)
+    x, batch = features(N, 9, device=device), torch.arange(N, device=device) % 2
+    for call in [
+        *CALLS.values(),
+        lambda api, x, g: api.propagate(x, g, (0, 0, 1)),
+        lambda api, x, g: api.propagate(x, g, x.new_ones(3, 9)),
+        lambda api, x, g: api.resnorm(x, batch),
+    ]:
+        exact = x.double().requires_grad_()
+        out = call(gf.reference, exact, graph)
+        grad = torch.randn_like(out)
+        grad[0, 0] = value
+        (expected,), (_, found) = (
+            torch.autograd.grad(out, exact, grad),
+            run(call, x, graph, grad.float()),
+        )
+        assert not expected.isfinite().all()
+        assert_close(*(one.where(one.isfinite(), torch.nan) for one in (found, expected)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_million_rows_in_a_column_sum(device, backend, dtype):
     if backend == "triton" and device.type == "cpu":
         pytest.skip("too slow in the interpreter")
-    x = torch.full((1_000_000, 2), 1.1, device=device)
+    x = torch.full((1_000_000, 2), 1.1, dtype=dtype, device=device)
     graph = gf.Graph(torch.zeros(2, 0, dtype=torch.int64, device=device), num_nodes=len(x))
     for K in (1, 2):
         assert_close(gf.gcn_plus(x, graph, K=K, alpha=0.1, repulsion=0.99), x.double())
+    coefficients = torch.ones(2, 2, device=device, requires_grad=True)
+    gf.propagate(x, graph, coefficients).backward(torch.ones_like(x))
+    assert_close(coefficients.grad, x.double().sum(0).expand(2, 2))
     x[:, 0] = 0
     assert_close(gf.resnorm(x), gf.reference.resnorm(x.double()))
 

@@ -26,6 +26,7 @@ class Everything(torch.nn.Module):
             gf.dropout(x, training=self.training, activation="elu"),
             self.layer(x, edges, weight, batch),
             gf.gcn_plus_resnorm(heads, edges, K=1, repulsion=0.3, node_dim=0),
+            gf.propagate(x, edges, x[:2].sin(), self_loops=False),
             torch.stack(gf.node_stats(x), 1),
         )
 

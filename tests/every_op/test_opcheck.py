@@ -1,7 +1,7 @@
 """Each registered op keeps to its schema, its fake and its gradient."""
 
 import torch
-from op_cases import CALLS, E, N, each_call, sample, weights
+from op_cases import CALLS, D, E, N, each_call, sample, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphfuse as gf
@@ -31,7 +31,7 @@ def check_ops(call, device, **options):
     for op, args in recorded.calls:
         learns = not op.name().endswith("backward")
         args = [
-            arg.detach().clone().requires_grad_(learns and arg.shape in (x.shape, (E,)))
+            arg.detach().clone().requires_grad_(learns and arg.shape in (x.shape, (E,), (3, D)))
             if isinstance(arg, torch.Tensor)
             else arg
             for arg in args
@@ -45,5 +45,5 @@ def test_opcheck(call):
 
 
 def test_each_back_end_matches_the_schemas_and_the_fakes(device):
-    for name in ("node_stats", "step", "last step", "every step"):
+    for name in ("node_stats", "step", "last step", "every step", "filter"):
         check_ops(CALLS[name], device, test_utils=("test_schema", "test_faketensor"))

@@ -1,5 +1,7 @@
 """`FusedResNorm`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -119,6 +121,22 @@ class FusedResNorm(FusedModule):
         )
         self._track(summary)
         return _axes.shaped_like(x, out)
+
+    def _must_be_called(self) -> bool:
+        """Whether a hook or another `forward` would be missed if a layer fused this norm."""
+        is_replaced = type(self).forward is not FusedResNorm.forward or "forward" in self.__dict__
+        return is_replaced or _torch.has_hooks(self) or _torch.has_global_hooks()
+
+    def _accepts_batch(self) -> bool:
+        return self._group is None and not self.track_running_stats
+
+    @contextmanager
+    def _spanning(self, group: "NormGroup") -> Iterator[None]:
+        own, self._group = self._group, group
+        try:
+            yield
+        finally:
+            self._group = own
 
     def _options_for(self, x: Tensor, batch: Tensor | None) -> NormOptions:
         if self.in_channels is not None and x.shape[-1] != self.in_channels:

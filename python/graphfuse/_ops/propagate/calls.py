@@ -9,15 +9,17 @@ from torch import Tensor
 from ... import _backends, _torch
 from ..._graph.normalization import Rule
 from ..._graph.view import DEFAULT_RULE, GraphView, laid_out
-from ..._precision import state_dtype
+from ..._precision import compute_dtype, state_dtype
 from ..dropout.kernels import NO_EPILOGUE, Epilogue
 from ..norm import functions as resnorm
 from ..norm.kernels import NormOptions
 from . import ops
 from .arguments import blame_axis
+from .polynomial import polynomial
 from .schedule import Schedule, check_every_step
 
 Run = Callable[[Tensor, Tensor | None, float | None], Sequence[Tensor]]  # as `ops.iterate` begins
+_WORTH_A_CALL = 100_000  # elements, from which a matrix costs far more than the call on it
 
 
 class Sharded:
@@ -49,6 +51,7 @@ def apply(
     batch_size: int = 1,
     *,
     h: Tensor | None = None,
+    seed: Tensor | None = None,
     norm: NormOptions | None = None,
     every_step: bool = False,
     fixed: Tensor | None = None,
@@ -57,16 +60,19 @@ def apply(
 ) -> tuple[Tensor, Tensor | None]:
     """Z_K of `schedule`, with `norm` after the last step or after `every_step`.
 
+    `seed` is that of the edge dropout, and by default a new one.
     After the last step, it also returns the summary, and takes `resnorm.apply`'s last keywords.
     """
     storage, inner, last = z.dtype, norm if every_step else None, None if every_step else norm
+    if inner is not None and z.dim() > 2 and isinstance(graph, GraphView) and _is_small(z):
+        return _every_step_together(z, graph, schedule, batch, batch_size, inner), None
     if isinstance(graph, Sharded):
         is_stepwise, group = True, graph._group
         run = graph._runner(z, h, schedule, batch, inner)
     else:
         repels_by_graph = batch is not None and schedule.repels()
         is_stepwise = graph.learns_weight() or schedule.dropout > 0 or repels_by_graph
-        run = runner(z, graph, schedule, batch, batch_size, inner)
+        run = runner(z, graph, schedule, batch, batch_size, inner, seed)
     stores = len(schedule.coefficients) - 1 if is_stepwise else 1
     if (dtype := state_dtype(storage, stores=stores, normalized=norm is not None)) != storage:
         z = z.to(dtype)
@@ -85,6 +91,65 @@ def apply(
     return out if dtype == storage else out.to(storage), summary
 
 
+def step_by_step(
+    h: Tensor,
+    graph: GraphView | Sharded,
+    schedule: Schedule,
+    batch: Tensor | None,
+    batch_size: int,
+    after_each: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """GCN+ with a call for each step. It drops the same edges as one call would."""
+    if (steps := len(schedule.coefficients) - 1) == 0:
+        return apply(h, graph, schedule, batch, batch_size)[0]
+    z, one, first = h, schedule._replace(coefficients=[1.0, 1.0]), _draw_seed(h, schedule)
+    for step in range(steps):
+        # A step has two draws, and a draw's number is added to the upper half of the seed.
+        seed = None if first is None else first + (2 * step << 32)
+        z = after_each(apply(z, graph, one, batch, batch_size, h=h, seed=seed)[0])
+    return z
+
+
+def _is_small(z: Tensor) -> bool:
+    return 0 not in z.shape and not _torch.surely(z.shape[-2] * z.shape[-1] >= _WORTH_A_CALL)
+
+
+def _every_step_together(
+    z: Tensor,
+    graph: GraphView,
+    schedule: Schedule,
+    batch: Tensor | None,
+    batch_size: int,
+    norm: NormOptions,
+) -> Tensor:
+    """[B, N, D] takes each step as [N, B * D], and each ResNorm as [N * B, D] in B groups."""
+    check_every_step(z)
+    h = z.to(compute_dtype(z.dtype)).flatten(0, -3).transpose(0, 1)
+    nodes, copies, width = h.shape
+    ids = torch.arange(copies, device=z.device).expand(nodes, copies) * batch_size
+    ids = (ids if batch is None else ids + batch[:, None]).flatten()
+
+    def normalize(z: Tensor) -> Tensor:
+        return resnorm.apply(z.view(-1, width), norm, ids, copies * batch_size)[0].view(z.shape)
+
+    out = step_by_step(h.flatten(1), graph, schedule, batch, batch_size, normalize)
+    return out.view(h.shape).transpose(0, 1).contiguous().view(z.shape).to(z.dtype)
+
+
+@_torch.untraced_on_old_torch
+def apply_filter(x: Tensor, graph: GraphView, coefficients: Tensor) -> Tensor:
+    """sum_k coefficients[k] P^k x, for coefficients [K + 1, 1] or [K + 1, D]."""
+    rest = (coefficients, graph.weight, graph.edges, *graph.rule, _backends.name_for(x.device))
+    if x.dim() == 2:
+        return polynomial(x, *rest)[0]
+    x = x.movedim(-2, 0)
+    return polynomial(x.flatten(1), *rest)[0].view(x.shape).movedim(0, -2).contiguous()
+
+
+def _draw_seed(z: Tensor, schedule: Schedule) -> Tensor | None:
+    return torch.randint(2**62, (), device=z.device) if schedule.dropout else None
+
+
 def runner(
     z: Tensor,
     graph: GraphView,
@@ -92,10 +157,11 @@ def runner(
     batch: Tensor | None,
     batch_size: int,
     every_step: NormOptions | None,
+    seed: Tensor | None = None,
 ) -> Callable[..., Sequence[Tensor]]:
     """`ops.iterate` with all but its first three arguments filled in."""
     schedule.check_normalization(graph.rule.normalization)
-    seed = torch.randint(2**62, (), device=z.device) if schedule.dropout else None
+    seed = _draw_seed(z, schedule) if seed is None else seed
     keep, packed = False, None
     if every_step is not None:
         check_every_step(z)

@@ -1,6 +1,7 @@
 """The propagations. `graph` is a Graph, a ShardedGraph, or anything that Graph accepts."""
 
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,8 @@ from ..._graph.groups import graphs_of
 from ..._public import public
 from ..dropout.kernels import Epilogue
 from ..norm.kernels import NormOptions
-from .calls import apply, graph_for
+from .arguments import as_asked, check_not_weights, filter_of, warn_of_merged_graphs
+from .calls import Sharded, apply, apply_filter, graph_for
 from .schedule import Schedule, check_epilogue, check_pair
 
 
@@ -37,6 +39,8 @@ def gcn_plus_step(
     check_pair(z, h)
     rows, start = _axes.as_rows("z", z, node_dim), _axes.as_rows("h", h, node_dim)
     schedule = Schedule.gcn_plus(1, alpha, beta, repulsion)
+    if schedule.repels():
+        warn_of_merged_graphs(graph)
     return _axes.shaped_like(z, apply(rows, graph_for(rows, graph), schedule, h=start)[0])
 
 
@@ -70,6 +74,8 @@ def gcn_plus(
     rows = _axes.as_rows("h", h, node_dim)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
     graphs = graphs_of(rows, batch, batch_size)
+    if batch is None and schedule.repels():
+        warn_of_merged_graphs(graph)
     return _axes.shaped_like(h, apply(rows, graph_for(rows, graph), schedule, *graphs)[0])
 
 
@@ -107,6 +113,8 @@ def gcn_plus_resnorm(
     options = NormOptions.of(e, gamma, eps, shift)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
     graphs = graphs_of(rows, batch, batch_size)
+    if batch is None:
+        warn_of_merged_graphs(graph)
     view = graph_for(rows, graph)
     check_epilogue(every_step, activation, dropout)
     epilogue = Epilogue.draw(h, activation, dropout)
@@ -119,15 +127,53 @@ def gcn_plus_resnorm(
 @public()
 @_fx.leaf
 def propagate(
-    x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0), *, node_dim: int = -2
+    x: Tensor,
+    graph: Any,
+    coefficients: Sequence[float] | Tensor = (0.0, 1.0),
+    *,
+    edge_weight: Tensor | None = None,
+    normalization: str | EllipsisType | None = ...,
+    self_loops: bool | EllipsisType = ...,
+    node_dim: int = -2,
 ) -> Tensor:
     """sum_k coefficients[k] * P^k x, where P is the graph's normalised adjacency.
 
-    `x` and the result are [..., N, D]. `graph` is a Graph, or anything that Graph accepts.
+    Args:
+        x: [..., N, D], as is the result.
+        graph: a Graph, or anything that Graph accepts.
+        coefficients: K + 1 numbers, or a tensor [K + 1] or [K + 1, D], which may be learnt in
+            memory that does not grow with K.
+        edge_weight, normalization, self_loops: as in Graph. Where given, they hold over a Graph's
+            own, and share its layout.
 
     >>> gf.propagate(torch.tensor([[0.0], [4.0]]), torch.tensor([[0, 1], [1, 0]])).flatten()
     tensor([2.0000, 2.0000])
     """
     rows = _axes.as_rows("x", x, node_dim)
-    schedule = Schedule.polynomial(coefficients)
-    return _axes.shaped_like(x, apply(rows, graph_for(rows, graph), schedule)[0])
+    if isinstance(graph, Sharded):
+        schedule = _sharded_filter(rows, graph, coefficients, normalization, self_loops)
+        return _axes.shaped_like(x, apply(rows, graph_for(rows, graph, edge_weight), schedule)[0])
+    view = as_asked(graph_for, rows, graph, edge_weight, normalization, self_loops)
+    if edge_weight is None:
+        check_not_weights(coefficients, view.edges.shape[1])
+    if isinstance(terms := filter_of(rows, coefficients), Tensor):
+        return _axes.shaped_like(x, apply_filter(rows, view, terms))
+    return _axes.shaped_like(x, apply(rows, view, terms)[0])
+
+
+def _sharded_filter(
+    x: Tensor, graph: Any, coefficients: Any, normalization: Any, self_loops: Any
+) -> Schedule:
+    for name, asked in (("normalization", normalization), ("self_loops", self_loops)):
+        if asked is not ... and asked != getattr(graph, name):
+            raise ValueError(
+                f"got {name}={asked!r}, but a ShardedGraph keeps its own, "
+                f"{getattr(graph, name)!r}; build the graph with it"
+            )
+    check_not_weights(coefficients, graph.num_edges)
+    if isinstance(terms := filter_of(x, coefficients, may_wait=True), Tensor):
+        raise ValueError(
+            "a ShardedGraph takes K + 1 fixed coefficients, not learnable ones or one per column; "
+            "call propagate(z, graph) for each hop, and sum the weighted hops"
+        )
+    return terms

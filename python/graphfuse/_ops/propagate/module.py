@@ -1,16 +1,25 @@
 """`FusedGCNPlus`."""
 
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import _axes, _fx
+from ..._advice import warn_once
+from ..._graph.graph import Graph
 from ..._graph.groups import graphs_of
 from ..._graph.normalization import Rule
+from ..._graph.view import DEFAULT_RULE
+from ..._precision import compute_dtype
 from ..._public import FusedModule, public
 from ..norm.module import FusedResNorm
-from .calls import apply, graph_for
-from .schedule import Schedule, check_epilogue
+from . import pyg_tools
+from .arguments import warn_of_merged_graphs
+from .calls import Sharded, apply, graph_for, step_by_step
+from .schedule import Schedule, check_epilogue, check_every_step
 
 
 @public()
@@ -72,6 +81,11 @@ class FusedGCNPlus(FusedModule):
         if self.norm is not None:
             self.norm.reset_parameters()
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        if not torch.compiler.is_compiling():
+            pyg_tools.answer_caller(self)
+        return super().named_modules(*args, **kwargs)
+
     @_fx.leaf
     def forward(
         self,
@@ -89,6 +103,10 @@ class FusedGCNPlus(FusedModule):
         rule = Rule.of(self.normalization, self.self_loops)
         graph = graph_for(rows, edge_index, edge_weight, rule)
         call, norm = (rows, graph, schedule, *graphs), self.norm
+        if rule != DEFAULT_RULE and isinstance(edge_index, (Graph, Sharded)):
+            self._warn_if_overruled(edge_index)
+        if batch is None and (schedule.repels() or (norm and norm._accepts_batch())):
+            warn_of_merged_graphs(edge_index)
         if norm is None:
             return _axes.shaped_like(x, apply(*call)[0])
         if norm.node_dim not in (-2, rows.dim() - 2, rows.dim() - 2 - x.dim()):
@@ -100,6 +118,8 @@ class FusedGCNPlus(FusedModule):
         options, group = norm._options_for(rows, batch), norm._group
         if group is not None:
             group.check_graph(graph, self.every_step)
+        if norm._must_be_called():
+            return _axes.shaped_like(x, self._calling_norm(norm, x, *call))
         out, summary = apply(
             *call,
             norm=options,
@@ -110,6 +130,30 @@ class FusedGCNPlus(FusedModule):
         )
         norm._track(summary)
         return _axes.shaped_like(x, out)
+
+    def _warn_if_overruled(self, graph: Any) -> None:
+        for name, default in (("normalization", "sym"), ("self_loops", True)):
+            if (ours := getattr(self, name)) not in (default, theirs := getattr(graph, name)):
+                warn_once(
+                    f"this FusedGCNPlus has {name}={ours!r}, but the graph keeps its own "
+                    f"{name}={theirs!r}; build the graph with {name}={ours!r}",
+                    about=self,
+                )
+
+    def _calling_norm(self, norm: FusedResNorm, x: Tensor, rows: Tensor, *problem: Any) -> Tensor:
+        """`forward` with `norm` called as a module, for hooks and subclasses to take effect."""
+        graph, schedule, batch, batch_size = problem
+        graphs = () if batch is None else (batch, batch_size)
+
+        def normalize(z: Tensor) -> Tensor:
+            return norm(z if norm.node_dim == -2 else z.view(x.shape), *graphs).reshape(z.shape)
+
+        wide = rows.to(compute_dtype(x.dtype))
+        with norm._spanning(graph._group) if isinstance(graph, Sharded) else nullcontext():
+            if not self.every_step:
+                return normalize(apply(wide, *problem)[0]).to(x.dtype)
+            check_every_step(rows)
+            return step_by_step(wide, graph, schedule, batch, batch_size, normalize).to(x.dtype)
 
     def extra_repr(self) -> str:
         push = f"beta={self.beta}" if self.repulsion is None else f"repulsion={self.repulsion}"

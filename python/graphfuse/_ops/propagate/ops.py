@@ -52,7 +52,7 @@ class Problem(NamedTuple):
         return Problem(weight, edges, batch, seed, batch_size, rule, schedule, options, backend)
 
 
-def _bind(z: Tensor, *inputs: Any) -> Recurrence:
+def bind(z: Tensor, *inputs: Any) -> Recurrence:
     """A call without `batch` or a seed gets the last call's Recurrence if all else is equal."""
     (weight, edges, batch, seed), num_nodes = inputs[-15:-11], z.shape[0]
     adjacency = cache.adjacency_in_op(edges, weight, (num_nodes, num_nodes))
@@ -131,7 +131,7 @@ def _backward_fake(grad: Tensor, separate_h: bool, for_weight: bool, *inputs: An
 iterate = Op(
     f"iterate(Tensor z, Tensor? h, float? eps, bool keep, {_PROBLEM}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _bind,
+    bind,
     _iterate,
     _iterate_fake,
     _check,
@@ -140,7 +140,7 @@ iterate = Op(
 iterate_backward = Op(
     "iterate_backward(Tensor grad, bool separate_h, bool for_weight, Tensor? z, Tensor? h, "
     f"Tensor? states, Tensor? moments, Tensor? summaries, {_PROBLEM}) -> (Tensor, Tensor, Tensor)",
-    _bind,
+    bind,
     _backward,
     _backward_fake,
     tags=_torch.NOT_CAPTURABLE,
@@ -185,7 +185,7 @@ def _differentiate_iterate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
 
         def dropout_scales(step: int) -> Tensor:
             with torch.no_grad():
-                return torch.cat((ctx.binding or _bind(z, *inputs)).dropout_scales(step))
+                return torch.cat((ctx.binding or bind(z, *inputs)).dropout_scales(step))
 
         def formula(z: Tensor, h: Tensor | None, weight: Tensor | None) -> Tensor:
             scales = None if seed is None or len(z) == 0 else dropout_scales

@@ -4,6 +4,7 @@ They share no arithmetic with the fused path.
 """
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..._public import public
 from ..dropout.kernels import Epilogue
 from ..norm import reference as resnorm
 from ..norm.kernels import NormOptions
-from .arguments import blame_axis
+from .arguments import as_asked, blame_axis, check_not_weights, filter_of, warn_of_merged_graphs
 from .schedule import Schedule, check_epilogue, check_every_step, check_pair
 
 
@@ -59,6 +60,16 @@ def formula(
         if norm is not None:
             z = resnorm.formula(z, batch, batch_size, norm)
     return z.to(storage)
+
+
+def polynomial(x: Tensor, graph: GraphView, coefficients: Tensor) -> Tensor:
+    """sum_k coefficients[k] P^k x, for a tensor whose rows broadcast against those of x."""
+    wide = x.to(compute_dtype(x.dtype))
+    *lower, top = coefficients.unbind()
+    z = top * wide
+    for factors in reversed(lower):
+        z = formula(z, z, graph, Schedule([0.0, 1.0]), None, 1, None) + factors * wide
+    return z.to(x.dtype)
 
 
 def _propagation_matrix(graph: GraphView, num_nodes: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -163,6 +174,8 @@ def gcn_plus_resnorm(
     epilogue = Epilogue.draw(h, activation, dropout)
     if every_step:
         check_every_step(rows)
+    if batch is None:
+        warn_of_merged_graphs(graph)
     wide = rows.to(compute_dtype(h.dtype))
     z = _iterate(wide, wide, graph, schedule, batch, batch_size, options if every_step else None)
     if not every_step:
@@ -175,11 +188,37 @@ def gcn_plus_resnorm(
 @public("graphfuse.reference")
 @_fx.leaf
 def propagate(
-    x: Tensor, graph: Any, coefficients: Sequence[float] = (0.0, 1.0), *, node_dim: int = -2
+    x: Tensor,
+    graph: Any,
+    coefficients: Sequence[float] | Tensor = (0.0, 1.0),
+    *,
+    edge_weight: Tensor | None = None,
+    normalization: str | EllipsisType | None = ...,
+    self_loops: bool | EllipsisType = ...,
+    node_dim: int = -2,
 ) -> Tensor:
     """See `graphfuse.propagate`."""
     rows = _axes.as_rows("x", x, node_dim)
-    return _axes.shaped_like(x, _iterate(rows, rows, graph, Schedule.polynomial(coefficients)))
+    view = as_asked(_read, rows, graph, edge_weight, normalization, self_loops)
+    if edge_weight is None:
+        check_not_weights(coefficients, view.edges.shape[1])
+    if isinstance(terms := filter_of(rows, coefficients), Tensor):
+        return _axes.shaped_like(x, polynomial(rows, view, terms))
+    return _axes.shaped_like(x, formula(rows, rows, view, terms, None, 1, None))
+
+
+def _has_values() -> bool:
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def _read(x: Tensor, graph: Any, edge_weight: Tensor | None = None) -> GraphView:
+    try:
+        view = as_given(x, graph, edge_weight)
+        if _has_values():
+            formats.check_ids(view.edges, (x.shape[-2], x.shape[-2]))
+    except ValueError as error:
+        raise blame_axis(error, x) from None
+    return view
 
 
 def _iterate(
@@ -191,16 +230,12 @@ def _iterate(
     batch_size: int | None = None,
     norm: NormOptions | None = None,
 ) -> Tensor:
-    has_values = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-    try:
-        edges = as_given(z, graph)
-        if has_values:
-            formats.check_ids(edges.edges, (z.shape[-2], z.shape[-2]))
-    except ValueError as error:
-        raise blame_axis(error, z) from None
+    edges = _read(z, graph)
     schedule.check_normalization(edges.rule.normalization)
+    if batch is None and schedule.repels():
+        warn_of_merged_graphs(graph)
     batch, batch_size = resnorm.checked_graphs(z, batch, batch_size)
-    if has_values:
+    if _has_values():
         largest = z.shape[-2] if batch is None else int(batch.bincount(minlength=1).max())
         schedule.check_size(largest)
     return formula(z, h, edges, schedule, batch, batch_size, norm)

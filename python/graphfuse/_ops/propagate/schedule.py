@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ... import _checks
+from ... import _checks, _torch
 
 REPULSION_HINT = "or pass repulsion = beta * N, in [0, 1)"
+MAX_STEPS = 1_000_000
 
 
 class Schedule(NamedTuple):
@@ -27,7 +28,7 @@ class Schedule(NamedTuple):
     def gcn_plus(
         K: int, alpha: float, beta: float, repulsion: float | None, dropout: float = 0.0
     ) -> "Schedule":
-        ones = [1.0] * (_checks.count("K", K) + 1)
+        ones = [1.0] * (check_steps(_checks.count("K", K)) + 1)
         if not 0 < (alpha := _checks.number("alpha", alpha)) < math.inf:
             raise ValueError(f"alpha must be finite and above 0, got {alpha}")
         if not 0 <= (beta := _checks.number("beta", beta)) < 1:
@@ -40,10 +41,16 @@ class Schedule(NamedTuple):
         return Schedule(ones, alpha, beta, repulsion, _checks.fraction("dropout", dropout))
 
     @staticmethod
-    def polynomial(values: Sequence[float], dropout: float = 0.0) -> "Schedule":
+    def polynomial(values: Sequence[float] | Tensor, dropout: float = 0.0) -> "Schedule":
         if not (isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0):
             got = type(values).__name__
-            raise TypeError(f"coefficients must be a sequence of numbers, got {got}")
+            hint = "; pass edge weights as edge_weight=" if values is None else ""
+            raise TypeError(f"coefficients must be a sequence of numbers, got {got}{hint}")
+        check_steps(len(values) - 1)
+        if isinstance(values, Tensor):
+            values = values.flatten().tolist()
+        elif any(isinstance(value, Tensor) and value.requires_grad for value in values):
+            raise TypeError("coefficients get a gradient only as one tensor; torch.stack them")
         checked = [_checks.number("coefficients", value) for value in values]
         if not checked or not all(-math.inf < value < math.inf for value in checked):
             raise ValueError(f"coefficients must be one or more finite numbers, got {checked}")
@@ -65,6 +72,12 @@ class Schedule(NamedTuple):
         if num_nodes and self.beta >= 1 / num_nodes:
             bound = f"1/N = {1 / num_nodes:.6g} (N = {num_nodes})"
             raise ValueError(f"beta must be below {bound}, got {self.beta}; {REPULSION_HINT}")
+
+
+def check_steps(K: int) -> int:
+    if _torch.surely(K > MAX_STEPS):
+        raise ValueError(f"K, the number of steps, must be at most {MAX_STEPS:,}, got {K:,}")
+    return K
 
 
 def check_pair(z: Tensor, h: Tensor) -> None:
