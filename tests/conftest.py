@@ -56,6 +56,7 @@ def force_plan(monkeypatch, cpp):
             return cpp_plan.Plan(renumber=steps > 1, **fields)
 
         monkeypatch.setattr(cpp_plan, "choose", choose)
+        monkeypatch.setattr("graphfuse._graph.cpp.PASSES_BEFORE_CLUSTERING", 0)
 
     return force
 

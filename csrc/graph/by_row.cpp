@@ -75,6 +75,7 @@ void order_pieces(int32_t num_rows, ByRow& by_row) {
 }
 
 // Sorts the slots [first, first + count) by source, so that each piece covers a narrow range.
+// The sources are nodes, not rows: a hub's sum must not depend on the order of the rows.
 void sort_slots(uint32_t first, uint32_t count, uint32_t* columns, int32_t* edge_ids) {
   std::vector<std::pair<uint32_t, int32_t>> slots(count);
   for (uint32_t i = 0; i < count; ++i)
@@ -126,13 +127,13 @@ void lay_out_rows(const Entries& entries, const LayoutOptions& options, int thre
         if (options.edge_ids) std::fill_n(&out.edge_ids[to], pieces, -1);
         to = by_row.offsets[num_rows + first_piece[row]];
       }
+      if (options.renumber && piece_count(degree)) {
+        sort_slots(from, degree, graph.columns.data(), edge_ids.data());
+      }
       for (uint32_t i = 0; i < degree; ++i) {
         const uint32_t node = graph.columns[from + i];
         by_row.columns[to + i] = options.renumber ? row_of[node] : node;
         if (options.edge_ids) out.edge_ids[to + i] = edge_ids[from + i];
-      }
-      if (options.renumber && piece_count(degree)) {
-        sort_slots(to, degree, by_row.columns.data(), out.edge_ids.data());
       }
     }
   });

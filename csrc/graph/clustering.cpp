@@ -3,6 +3,7 @@
 #include "graph/clustering.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 
 #include "graph/counting_sort.h"
@@ -11,8 +12,9 @@ namespace graphfuse {
 namespace {
 
 constexpr int kRounds = 3;
-constexpr int kGrowth = 4;         // of the cap, from one level to the next
-constexpr uint32_t kSampled = 32;  // a hub's further neighbours say little more about its place
+constexpr int kGrowth = 4;           // of the cap, from one level to the next
+constexpr uint32_t kSampled = 32;    // a hub's further neighbours say little more about its place
+constexpr int kCachedClusters = 16;  // so many of the smallest clusters stay in the cache together
 
 // A graph whose nodes stand for `size` original nodes each, and whose links for `weight` edges.
 struct Level {
@@ -24,6 +26,10 @@ struct Level {
   std::vector<int32_t> size;
 
   int32_t num_nodes() const { return static_cast<int32_t>(size.size()); }
+  int64_t total_weight() const {
+    return std::accumulate(links.begin(), links.end(), int64_t{0},
+                           [](int64_t sum, Link link) { return sum + link.weight; });
+  }
 };
 
 // Adds up link weights by label.
@@ -32,6 +38,7 @@ class Tally {
   explicit Tally(int32_t labels) : weights_(labels), seen_(labels + 1) {}
 
   void add(const Level& level, int32_t node, const std::vector<int32_t>& labels) {
+    if (++calls_ % 1024 == 0) stop_if_asked();
     for (uint32_t slot = level.offsets[node]; slot < level.offsets[node + 1]; ++slot) {
       const int32_t label = labels[level.links[slot].node];
       seen_[count_] = label;
@@ -53,6 +60,7 @@ class Tally {
  private:
   std::vector<int32_t> weights_, seen_;
   int32_t count_ = 0;
+  uint32_t calls_ = 0;
 };
 
 Level sample(const Csr& graph) {
@@ -61,6 +69,7 @@ Level sample(const Csr& graph) {
   level.links.reserve(
       std::min<int64_t>(graph.offsets.back(), int64_t{kSampled} * graph.num_nodes()));
   for (int32_t node = 0; node < graph.num_nodes(); ++node) {
+    if (node % 1024 == 0) stop_if_asked();
     const uint32_t stride = ceil_div(graph.degree(node), kSampled);
     for (uint32_t slot = graph.offsets[node]; slot < graph.offsets[node + 1]; slot += stride) {
       level.links.push_back({static_cast<int32_t>(graph.columns[slot]), 1});
@@ -68,6 +77,17 @@ Level sample(const Csr& graph) {
     level.offsets.push_back(level.links.size());
   }
   return level;
+}
+
+// The links whose ends are at least `distance` apart in the order of the nodes.
+int64_t count_far_links(const Level& level, int64_t distance) {
+  int64_t count = 0;
+  for (int32_t node = 0; node < level.num_nodes(); ++node) {
+    for (uint32_t slot = level.offsets[node]; slot < level.offsets[node + 1]; ++slot) {
+      count += std::abs(level.links[slot].node - node) >= distance;
+    }
+  }
+  return count;
 }
 
 // Moves each node to the cluster that it has most links to, among those that have room.
@@ -134,6 +154,12 @@ void order_by_cluster(const Csr& graph, int32_t cluster_rows, int32_t* order) {
   std::iota(cluster_of.begin(), cluster_of.end(), 0);
   std::iota(order, order + num_nodes, 0);
   Level level = sample(graph);
+  // An order must bring a quarter of the links into the cache, beyond one for each node: it costs
+  // that much to visit the nodes out of turn.
+  const int64_t cached_rows = int64_t{kCachedClusters} * cluster_rows;
+  const int64_t far_links_allowed =
+      count_far_links(level, cached_rows) - level.total_weight() / 4 - num_nodes;
+  if (far_links_allowed < 0) return;
   for (int64_t cap = cluster_rows; cap < num_nodes; cap *= kGrowth) {
     std::vector<int32_t> labels = propagate_labels(level, cap);
     const int32_t clusters = compact(labels);
@@ -143,6 +169,9 @@ void order_by_cluster(const Csr& graph, int32_t cluster_rows, int32_t* order) {
         [&](int64_t row, uint32_t slot) { sorted[slot] = order[row]; });
     std::copy(sorted.begin(), sorted.end(), order);
     level = contract(level, labels, clusters);
+    if (cap == cached_rows && level.total_weight() > far_links_allowed) {
+      return std::iota(order, order + num_nodes, 0);
+    }
   }
 }
 

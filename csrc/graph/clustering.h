@@ -16,7 +16,8 @@ struct Csr {
   uint32_t degree(int32_t node) const { return offsets[node + 1] - offsets[node]; }
 };
 
-// Writes a permutation of the nodes to `order`, cluster after cluster.
+// Writes a permutation of the nodes to `order`, cluster after cluster. It leaves them in their own
+// order if that is about as good, or if the graph has no clusters to speak of.
 void order_by_cluster(const Csr& graph, int32_t cluster_rows, int32_t* order);
 
 }  // namespace graphfuse

@@ -20,7 +20,12 @@ struct PanelOperator {
     T gathered, own, col_scale;  // z' = gathered * (A y) + own * y + ...
   };
   struct RankOne {
-    T left, right;
+    T left;
+    int32_t spare;  // see `spare_row`
+  };
+  struct Term {  // right * z of one node is factor * y[row]
+    int64_t row;
+    T factor;
   };
 
   PanelOperator(const Context& context, const Operator& op)
@@ -30,7 +35,8 @@ struct PanelOperator {
         rows(context.rows),
         tasks(layout.by_row ? layout.by_row->tasks.size() - 1 : ceil_div(rows, kTaskRows)),
         factors(rows),
-        rank_one(op.left ? rows : 0) {
+        rank_one(op.left ? rows : 0),
+        terms(op.left ? rows : 0) {
     parallel_ranges(rows, 1 << 13, context.threads, [&](int64_t begin, int64_t end) {
       const T gain = op.gain;
       for (int64_t row = begin; row < end; ++row) {
@@ -39,22 +45,33 @@ struct PanelOperator {
         const T diagonal = op.diagonal ? at(op.diagonal) : 0;
         const T own = diagonal == 0 ? 0 : gain * diagonal / at(op.col_scale);
         factors[row] = {gain * at(op.row_scale), own, at(op.col_scale)};
-        if (op.left) rank_one[row] = {at(op.left), at(op.right)};
+        if (!op.left) continue;
+        rank_one[row].left = at(op.left);
+        terms[node] = {row, at(op.right) / (at(op.col_scale) == 0 ? 1 : at(op.col_scale))};
       }
     });
+    for (int64_t row = 0; op.left && row < rows; ++row) {
+      if (factors[row].col_scale != 0) continue;
+      rank_one[row].spare = spares++;
+      terms[order ? order[row] : row].row = spare_row(row);
+    }
   }
 
   int64_t first_row(int64_t task) const {
     return layout.by_row ? layout.by_row->tasks[task] : std::min(rows, task * kTaskRows);
   }
   int64_t pieces() const { return layout.by_row ? layout.by_row->num_pieces : 0; }
+  // Where col_scale is 0, y says nothing of z. A rank-one term needs it, so it gets a row of its
+  // own.
+  int64_t spare_row(int64_t row) const { return rows + pieces() + rank_one[row].spare; }
 
   const Layout& layout;
   const T* weights;
   const int32_t* order;
-  int64_t rows, tasks;
+  int64_t rows, tasks, spares = 0;
   Scratch<Factors> factors;
   Scratch<RankOne> rank_one;
+  Scratch<Term> terms;  // by node
 };
 
 template <class T>
@@ -63,13 +80,30 @@ struct PanelStep {
   T* next;
   const T* h;  // null if this step adds none
   T h_gain;
-  const T* sums;                    // of right * z, if there is a rank-one term
-  const PartialSums<T>* next_sums;  // the same for the new z
-  bool is_last;                     // then `next` gets z itself
+  const T* sums;  // of right * z, if there is a rank-one term
+  bool is_last;   // then `next` gets z itself
 };
 
 // Where a panel lives between steps, which decides how much prefetching pays.
 enum class Home { kCache, kMemory };
+
+// The column sums of right * z. They go by node, so that no order of the rows can change a bit.
+template <int kVectors, class T>
+void sum_terms(const PanelOperator<T>& op, const T* y, const PartialSums<T>& parts, T* sums,
+               int threads) {
+  using Row = PanelRow<T, kVectors>;
+  constexpr int64_t kLookahead = 24;
+  const auto* terms = op.terms.data();
+  parallel_ranges(op.rows, kTaskRows, threads, [&](int64_t begin, int64_t end) {
+    Row sum{};
+    for (int64_t node = begin; node < end; ++node) {
+      prefetch(y + terms[std::min(node + kLookahead, op.rows - 1)].row * Row::kStride, sizeof(Row));
+      sum.add(y + terms[node].row * Row::kStride, terms[node].factor);
+    }
+    sum.write(parts.start(begin / kTaskRows));
+  });
+  parts.finish(sums);
+}
 
 // Finishes the rows of each task, given neighbours(row) = (A y)[row].
 template <int kVectors, Home kHome, class T, class Neighbours>
@@ -85,7 +119,6 @@ void finish_rows(const PanelOperator<T>& op, const PanelStep<T>& shared, int thr
     const auto* rank_one = op.rank_one.data();
     const int64_t rows = op.rows;
     const bool streams = kHome == Home::kMemory && rows * sizeof(Row) >= kStreamFromBytes;
-    Row next_sums{};
     for (int64_t row = op.first_row(task), end = op.first_row(task + 1); row < end; ++row) {
       if (streams && row + kStreamLookahead < rows) {
         prefetch(step.y + (row + kStreamLookahead) * Row::kStride, sizeof(Row));
@@ -96,14 +129,13 @@ void finish_rows(const PanelOperator<T>& op, const PanelStep<T>& shared, int thr
       if (step.h) z.add(step.h + row * Row::kStride, step.h_gain);
       if (rank_one) {
         z.add(step.sums, rank_one[row].left);
-        next_sums.add(z.times(rank_one[row].right));
+        if (factors[row].col_scale == 0) z.write(step.next + op.spare_row(row) * Row::kStride);
       }
       if (!step.is_last) z = z.times(factors[row].col_scale);
       T* const next = step.next + row * Row::kStride;
       streams ? z.write_past_cache(next) : z.write(next);
     }
     if (streams) end_streaming();
-    if (rank_one) next_sums.write(step.next_sums->start(task));
   });
 }
 
@@ -148,7 +180,7 @@ template <class S, class T = Compute<S>>
 void iterate_panels(const Context& context, const PanelOperator<T>& op, const PanelSplit<T>& split,
                     int64_t first, int64_t last, const S* x, const double* coefficients,
                     int64_t steps, S* out) {
-  const int64_t size = (op.rows + op.pieces()) * split.stride();
+  const int64_t size = (op.rows + op.pieces() + op.spares) * split.stride();
   const bool mixes =
       std::any_of(coefficients, coefficients + steps, [](double c) { return c != 0; });
   const Workspace workspace((mixes ? 3 : 2) * size * sizeof(T));
@@ -157,20 +189,19 @@ void iterate_panels(const Context& context, const PanelOperator<T>& op, const Pa
   for (int64_t index = first; index < last; ++index) {
     const auto panel = split[index];
     const int64_t stride = panel.vectors * kLanes<T>;
-    const PartialSums<T> parts(op.rank_one.data() ? op.tasks : 0, stride);
-    PanelStep<T> step{ping, pong, nullptr, 0, sums.data(), &parts, false};
+    const PartialSums<T> parts(op.terms.data() ? ceil_div(op.rows, kTaskRows) : 0, stride);
+    PanelStep<T> step{ping, pong, nullptr, 0, sums.data(), false};
 
     const T start = coefficients[steps];
     parallel_for(op.tasks, context.threads, [&](int64_t task) {
-      T* part = op.rank_one.data() ? parts.start(task) : nullptr;
       const auto pack_row = [&](int64_t row, const S* from) {
         const T scale = start * op.factors[row].col_scale;
-        const T share = part ? start * op.rank_one[row].right : 0;
+        const bool has_spare = op.spares && op.factors[row].col_scale == 0;
         for_each_vector<S>(panel.columns, [&](int64_t column, auto lanes) {
           const Vec<T> value = load(from + column, lanes);
           store(step.y + row * stride + column, value * scale);
           if (mixes) store(&h[row * stride + column], value);
-          if (part) store(part + column, mul_add(value, splat(share), load(part + column)));
+          if (has_spare) store(step.y + op.spare_row(row) * stride + column, value * start);
         });
       };
       for_each_panel_row(x + panel.first_column, context.width, panel.columns, op.order,
@@ -178,12 +209,13 @@ void iterate_panels(const Context& context, const PanelOperator<T>& op, const Pa
     });
 
     for (int64_t power = steps - 1; power >= 0; --power) {
-      if (op.rank_one.data()) parts.finish(sums.data());
       step.h = coefficients[power] != 0 ? h : nullptr;
       step.h_gain = coefficients[power];
       step.is_last = power == 0;
-      with_vector_count(panel.vectors,
-                        [&](auto vectors) { step_panel<vectors()>(op, step, context.threads); });
+      with_vector_count(panel.vectors, [&](auto vectors) {
+        if (op.terms.data()) sum_terms<vectors()>(op, step.y, parts, sums.data(), context.threads);
+        step_panel<vectors()>(op, step, context.threads);
+      });
       std::swap(step.y, step.next);
     }
     unpack(context, step.y, panel.columns, op.order, out + panel.first_column);

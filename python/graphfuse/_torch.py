@@ -43,6 +43,9 @@ _GLOBAL_HOOKS = [
     _private(f"nn.modules.module._global_{kind}_hooks", [None])
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 ]
+_PROXY_KEY = _private("_C._TorchDispatchModeKey.PROXY", ())
+_mode_for = _private("_C._get_dispatch_mode", lambda _: None)
+_early_mode_for = _private("_ops._get_dispatch_mode_pre_dispatch", lambda _: None)
 NOT_CAPTURABLE = [tag] if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) else []
 
 
@@ -53,7 +56,21 @@ def is_transformed() -> bool:
 
 def values_are_hidden() -> bool:
     """Whether tensors may be stand-ins, whose values only the op that gets them can read."""
-    return torch.compiler.is_compiling() or is_transformed()
+    return torch.compiler.is_compiling() or is_transformed() or _is_under_make_fx()
+
+
+def _is_under_make_fx() -> bool:
+    return _PROXY_KEY != () and bool(_mode_for(_PROXY_KEY) or _early_mode_for(_PROXY_KEY))
+
+
+def is_capturing(x: Tensor) -> bool:
+    """Whether work on x goes into a CUDA graph."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether x is a dense tensor with memory of its own."""
+    return type(x) in _PLAIN and x.layout == torch.strided and _has_storage(x)
 
 
 def is_traced(x: Tensor) -> bool:

@@ -3,9 +3,13 @@
 import copy
 
 import pytest
+import scipy.sparse
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import graphfuse as gf
+from graphfuse import _torch
+from graphfuse._graph import cache
 from support import assert_close, check_against_reference, random_edges
 from training_cases import E, N, smooth
 
@@ -93,12 +97,16 @@ def test_the_tensors_behind_an_adjacency_edited_in_place(x, form, layouts):
     check(x, graph)
 
 
-@pytest.mark.parametrize("form", ["csr", "SparseTensor"])
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "scipy", "SparseTensor"])
 def test_an_unchanged_matrix_is_not_expanded_again(x, form, monkeypatch):
     dense = torch.rand(N, N, dtype=torch.float64).round()
-    matrix = dense.to_sparse_csr()
     if form == "SparseTensor":
         matrix = pytest.importorskip("torch_sparse").SparseTensor.from_dense(dense)
+    elif form == "scipy":
+        matrix = scipy.sparse.csr_array(dense.numpy())
+        matrix.data[::3] = 0
+    else:
+        matrix = dense.to_sparse(layout=getattr(torch, f"sparse_{form}"))
     expected = gf.propagate(x, matrix)
     with pytest.raises(ValueError, match="num_nodes"):
         gf.propagate(x[1:], matrix)
@@ -116,6 +124,97 @@ def test_weights_that_are_frozen_and_learnt_in_turn(x):
         assert_close(layer(x, edges, weight), expected)
         layer(x, edges, weight.requires_grad_()).square().sum().backward()
         optimizer.step()
+
+
+def test_a_detached_parameter_beside_another_edge_index(x, device, monkeypatch):
+    monkeypatch.setattr(cache._Audit, "next_part", lambda *_: (0.0, 0.0))  # as on a GPU
+    x, edges, layer = x.to(device), random_edges(N, E).to(device), gf.FusedGCNPlus(1)
+    weight = torch.nn.Parameter(1 + torch.rand(E, dtype=x.dtype, device=device))
+    optimizer = torch.optim.Adam([weight], lr=0.2, fused=True)
+    held, other = weight.detach(), edges.clone()
+    for _ in range(2):
+        expected = gf.reference.gcn_plus(x, gf.Graph(edges, held, num_nodes=N), K=1)
+        assert_close(layer(x, other, held), expected)
+        layer(x, edges, weight.square()).square().sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("builder", ["auto", "torch"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("strided", [False, True])
+def test_edits_that_move_no_version_counter(x, builder, dtype, strided, layouts):
+    edges, weight, layer = random_edges(N, E), 1 + torch.rand(E, dtype=dtype), gf.FusedGCNPlus(1)
+    edges = edges.int().T.contiguous().T if strided else edges
+    edits = [
+        lambda: None,
+        lambda: weight.data[-1].mul_(8),
+        lambda: edges.data[1, -1].add_(1).remainder_(N),
+    ]
+    for edit in edits:
+        edit()
+        with gf.use_backend(builder):
+            assert_close(layer(x, edges, weight), layer(x, edges.clone(), weight.clone()))
+    assert len(layouts) == 2 + len(edits)
+
+
+def test_an_id_that_changes_only_above_32_bits_is_seen(x):
+    edges = random_edges(N, E)
+    gf.propagate(x, edges)
+    edges.data[0, 3] += 2**32
+    with pytest.raises(ValueError, match="num_nodes"):
+        gf.propagate(x, edges)
+
+
+@pytest.mark.parametrize("position", [0, E // 2, E - 1])
+@pytest.mark.parametrize(("K", "calls"), [(1, 16), (16, 1)])
+def test_a_large_graph_is_compared_as_its_use_pays_for_that(x, monkeypatch, position, K, calls):
+    monkeypatch.setattr(cache, "_ALWAYS_COMPARED", 1)
+    edges = random_edges(N, E)
+    gf.gcn_plus(x, edges, K=K)
+    edges.numpy()[0, position] = (edges[0, position] + 1) % N
+    *_, last = (gf.gcn_plus(x, edges, K=K) for _ in range(calls))
+    assert torch.equal(last, gf.gcn_plus(x, edges.clone(), K=K))
+
+
+@pytest.mark.parametrize("form", ["csr", "csc", "coo"])
+def test_a_scipy_matrix_edited_in_place(x, form):
+    matrix = scipy.sparse.random(N, N, 0.3, form, random_state=0)
+    for value in (2, 0, 0, 3, 1):
+        matrix.data[: 20 if value != 1 else None] = value
+        assert torch.equal(gf.propagate(x, matrix), gf.propagate(x, matrix.copy()))
+
+
+def test_no_stamp_vouches_for_gpu_memory_that_a_cuda_graph_may_own(monkeypatch):
+    own, borrowed = torch.ones(3), torch.from_dlpack(torch.ones(3))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert cache.vouches(cache.stamp_of(own), cache.stamp_of(own))
+    assert not cache.vouches(cache.stamp_of(borrowed), cache.stamp_of(borrowed))
+
+
+@pytest.mark.parametrize("matrix", [False, True])
+def test_a_capture_warns_that_a_raw_graph_is_frozen(x, monkeypatch, matrix, recwarn):
+    raw = torch.eye(N).to_sparse_csr() if matrix else random_edges(N, E)
+    graph, _ = gf.Graph(raw, num_nodes=N), gf.propagate(x, raw)
+    monkeypatch.setattr(_torch, "is_capturing", lambda _: True)
+    gf.propagate(x, graph)
+    assert not [warning for warning in recwarn if "frozen" in str(warning.message)]
+    with pytest.warns(UserWarning, match="frozen into this CUDA graph"):
+        gf.propagate(x, raw)
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@pytest.mark.parametrize("builds", [False, True])
+def test_make_fx_after_a_first_call(x, pre_dispatch, builds):
+    layer = gf.FusedGCNPlus(2)
+
+    def run(x, edges, weight):
+        return layer(x, gf.Graph(edges, weight, num_nodes=N)) if builds else layer(x, edges, weight)
+
+    first, other = ((random_edges(N, E, seed=seed), 1 + torch.rand(E)) for seed in (0, 1))
+    run(x, *first)
+    assert torch.equal(
+        make_fx(run, pre_dispatch=pre_dispatch)(x, *first)(x, *other), run(x, *other)
+    )
 
 
 def test_an_edit_between_forward_and_backward_does_not_reach_the_gradient(x):

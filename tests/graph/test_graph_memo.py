@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import pytest
 import torch
 
+import graphfuse as gf
 from graphfuse import _torch
+from graphfuse._graph import structure
 from graphfuse._graph.memo import memo_for
 
 ON_GPU = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0))
@@ -27,15 +29,28 @@ def build():
     return torch.ones(1), [None, torch.ones(2)]
 
 
-def test_another_stream_waits_once_for_the_builder_and_holds_the_memory(gpu):
-    memo = memo_for(ON_GPU)
+def test_another_stream_waits_once_for_the_snapshot_and_the_value_and_holds_both(gpu):
+    memo = memo_for(ON_GPU, torch.ones(3))
     value = memo.remember("key", build)
     assert memo.remember("key", build) is value
     assert gpu.recorded == []
     gpu.current = 2
     assert all(memo.remember("key", build) is value for _ in range(2))
-    gpu.streams[2].wait_stream.assert_called_once_with(gpu.streams[1])
-    assert [(len(x), stream) for x, stream in gpu.recorded] == [(n, gpu.streams[2]) for n in (1, 2)]
+    assert gpu.streams[2].wait_stream.call_args_list == [call(gpu.streams[1])] * 2
+    assert [(len(x), stream) for x, stream in gpu.recorded] == [
+        (n, gpu.streams[2]) for n in (3, 1, 2)
+    ]
+
+
+def test_a_graphs_snapshots_are_held_for_the_stream_that_uses_them(gpu, monkeypatch):
+    monkeypatch.setattr(structure, "memo_for", lambda *snapshots: memo_for(ON_GPU, *snapshots))
+    with gf.use_backend("torch"):
+        graph = gf.Graph(torch.tensor([[0, 1], [1, 1]]), torch.tensor([2.0, 3.0]))
+        gpu.current = 2
+        gf.propagate(torch.ones(2, 2), graph)
+    held = {x.data_ptr() for x, stream in gpu.recorded if stream is gpu.streams[2]}
+    snapshots = graph._edges, graph._weight, graph._adjacency.structure.loops
+    assert held >= {x.data_ptr() for x in snapshots}
 
 
 def test_a_capture_uses_what_is_there_and_leaves_nothing_behind(gpu):

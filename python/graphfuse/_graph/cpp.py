@@ -12,6 +12,9 @@ from .._backends import cpp
 from . import formats
 from .structure import Adjacency, Size, Structure
 
+# Clustering costs about as much as it saves over so many `Structure.passes`.
+PASSES_BEFORE_CLUSTERING = 64
+
 _copy_edges = cpp.function("copy_edges", c_char_p, c_int64, c_int64, c_void_p, c_void_p)
 _find_loops = cpp.function("find_loops", c_void_p, c_int64, c_void_p)
 _are_equal = cpp.function("are_equal", c_char_p, c_char_p, *[c_int64] * 3, c_void_p)
@@ -73,13 +76,27 @@ def build_layout(structure: Structure, transposed: bool, *options: int) -> c_cha
 
 
 def laid_out(
-    adjacency: Adjacency, transposed: bool, options: tuple[int, ...], dtype: torch.dtype
+    adjacency: Adjacency,
+    transposed: bool,
+    options: tuple[int, ...],
+    dtype: torch.dtype,
+    passes: int = 1,
 ) -> tuple[c_char, Tensor | None]:
-    """The layout, and the weights in the order of its slots, one head after another."""
+    """The layout, and the weights in the order of its slots, one head after another.
+
+    The caller will make `passes`. Rows are clustered only once there have been enough to repay
+    that, so it must hold these while it uses them, and no bit may depend on the order of rows.
+    """
     structure, weight = adjacency.structure, adjacency.weight
-    options += (weight is not None,)  # whether to keep the edge of each slot
-    key = ("cpp", transposed, options)
-    layout = structure.memo.remember(key, lambda: build_layout(structure, transposed, *options))
+    (block_rows, cluster_rows, renumber), edge_ids = options, weight is not None
+    if structure.passes[transposed] < PASSES_BEFORE_CLUSTERING:
+        cluster_rows = 0
+    structure.passes[transposed] += passes
+    key = ("cpp", transposed, options, edge_ids)
+    clustered, layout = structure.memo.get(key, (-1, None))
+    if clustered < cluster_rows:
+        layout = build_layout(structure, transposed, block_rows, cluster_rows, renumber, edge_ids)
+        structure.memo[key] = cluster_rows, layout
     if weight is None:
         return layout, None
 
@@ -89,7 +106,9 @@ def laid_out(
         _arrange((0, heads), dtype, layout, weight.to(dtype), out)
         return out
 
-    return layout, adjacency.memo.remember((key, dtype), arrange)
+    if (arranged := adjacency.memo.get((key, dtype))) is None or arranged[0] is not layout:
+        arranged = adjacency.memo[key, dtype] = layout, arrange()
+    return arranged
 
 
 def prepare(structure: Structure) -> None:

@@ -41,7 +41,7 @@ def given_weight(
             f"edge_weight was given beside a {type(adjacency).__name__} that has weights of "
             "its own; put the weights in one place"
         )
-    check_weight_form(weight := _tensor(edge_weight), edges, heads)
+    check_weight_form(weight := as_tensor(edge_weight), edges, heads)
     return weight
 
 
@@ -119,16 +119,20 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_scipy(value: Any) -> bool:
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+
+
 def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
     if type(adjacency) is not Tensor and is_a(adjacency, "torch_geometric", "EdgeIndex"):
         return _from_pyg_index(adjacency, size)
     if isinstance(adjacency, Tensor) and adjacency.layout != torch.strided:
         return _from_torch_sparse(adjacency)
     if isinstance(adjacency, (Tensor, np.ndarray)):
-        return EdgeList(_edge_index(_tensor(adjacency)))
+        return EdgeList(_edge_index(as_tensor(adjacency)))
     is_pair = isinstance(adjacency, (tuple, list)) and len(adjacency) == 2
     if is_pair and all(isinstance(ids, (Tensor, np.ndarray)) for ids in adjacency):
-        sources, targets = map(_tensor, adjacency)
+        sources, targets = map(as_tensor, adjacency)
         if sources.dim() != 1 or sources.shape != targets.shape:
             shapes = f"{list(sources.shape)} and {list(targets.shape)}"
             raise ValueError(f"a (source, target) pair must be two vectors [E], got {shapes}")
@@ -148,7 +152,7 @@ def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
         *ends, ids = adjacency.edges(form="all", order=None)  # only COO can sort by id itself
         stored = torch.stack(ends)
         return EdgeList(torch.empty_like(stored).index_copy_(1, ids.long(), stored), None, size)
-    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(adjacency):
+    if is_scipy(adjacency):
         return _from_scipy(adjacency)
     if is_a(adjacency, "networkx", "Graph"):
         raise TypeError(
@@ -161,7 +165,7 @@ def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
     )
 
 
-def _tensor(array: Any) -> Tensor:
+def as_tensor(array: Any) -> Tensor:
     is_numpy = isinstance(array, np.ndarray)
     return torch.from_numpy(np.require(array, requirements=["C", "W"])) if is_numpy else array
 
@@ -265,10 +269,28 @@ def _expand(offsets: Tensor, minor: Tensor, lines: int) -> Tensor:
 
 
 def _from_scipy(matrix: Any) -> EdgeList:
+    """An edge for each nonzero, so that equal matrices are equal graphs.
+
+    In a torch matrix a stored zero stays an edge, since it may be learnt.
+    """
+    stored = scipy_as_stored(matrix)
+    if stored.edges.numel() == 0:
+        return stored
+    check_ids(stored.edges, stored.size)  # SciPy trusts them too
+    merged = matrix.tocsr(copy=True)
+    merged.has_sorted_indices = merged.has_canonical_format = (
+        False  # an edit may have outdated them
+    )
+    merged.sum_duplicates()
+    merged.eliminate_zeros()
+    return stored if merged.nnz == stored.edges.shape[1] else scipy_as_stored(merged)
+
+
+def scipy_as_stored(matrix: Any) -> EdgeList:
     size, by_rows = _size(matrix.shape), matrix.format == "csr"
     if by_rows or matrix.format == "csc":  # SciPy's own conversion trusts the offsets
-        edges = _expand(_tensor(matrix.indptr), _tensor(matrix.indices), size[by_rows])
-        return EdgeList(edges.flip(0) if by_rows else edges, _tensor(matrix.data), size)
+        edges = _expand(as_tensor(matrix.indptr), as_tensor(matrix.indices), size[by_rows])
+        return EdgeList(edges.flip(0) if by_rows else edges, as_tensor(matrix.data), size)
     matrix = matrix.tocoo()
-    edges = torch.stack([_tensor(matrix.col), _tensor(matrix.row)])
-    return EdgeList(edges, _tensor(matrix.data), size)
+    edges = torch.stack([as_tensor(matrix.col), as_tensor(matrix.row)])
+    return EdgeList(edges, as_tensor(matrix.data), size)

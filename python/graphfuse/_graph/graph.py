@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _backends, _checks, _torch
+from .. import _backends, _checks, _fork, _torch
 from .._public import check_format, public
-from . import formats, snapshots
+from . import formats, learnt, snapshots
 from .normalization import Rule, normalize
 from .structure import Adjacency, Size, Structure
 
@@ -35,6 +35,9 @@ class Graph:
     (4, 2)
     """
 
+    # If a SciPy matrix lost zeros or duplicates: all of its entries, to which new weights refer.
+    _as_stored: Graph | None = None
+
     def __init__(
         self,
         adjacency: Any,
@@ -52,22 +55,29 @@ class Graph:
             found = stated[0] if stated[0] == stated[1] else stated
             raise ValueError(f"num_nodes is {num_nodes}, but the adjacency has {found} nodes")
         size = given or stated
-        if size is None and not torch.compiler.is_compiling() and _torch.is_transformed():
+        if size is None and not torch.compiler.is_compiling() and _torch.values_are_hidden():
             size, _ = formats.check_ids(edges, None)
         if size is not None and _torch.values_are_hidden():  # the op that gets them checks them
             self._edges, self._size = edges.clone(), size
             self._weight = None if weight is None else weight.clone()
         else:
             self._take_snapshot(edges, weight, size)
+        if formats.is_scipy(adjacency) and adjacency.nnz != edges.shape[1]:
+            self._as_stored = Graph(formats.scipy_as_stored(adjacency).edges, **self._options())
 
     @_torch.untraced
+    @_fork.on_one_thread_if_forked
     def _take_snapshot(self, edges: Tensor, weight: Tensor | None, size: Size | None) -> None:
         structure = snapshots.take_structure(edges, size and (int(size[0]), int(size[1])))
         self._edges, self._size = structure.edges, structure.size
         self._set_weight(structure, formats.unless_ones(weight), wait=True)
 
+    @_fork.on_one_thread_if_forked
     def _set_weight(self, structure: Structure, weight: Tensor | None, *, wait: bool) -> None:
         self._adjacency, self._weight = snapshots.take_weight(structure, weight, wait=wait)
+        if weight is not None and weight.requires_grad:
+            parameter = learnt.note(weight)
+            self._adjacency.watch = None if parameter is None else learnt.Watch(parameter)
         # Now, to refuse bad weights and to spare a device the work later. A CPU may never need it.
         if self.num_sources == self.num_targets and (weight is not None or not self._edges.is_cpu):
             backend = _backends.builder_for(self.device)
@@ -89,7 +99,7 @@ class Graph:
     @property
     def num_edges(self) -> int:
         """The edges as given, before loops are added."""
-        return self._edges.shape[1]
+        return (self if self._as_stored is None else self._as_stored)._edges.shape[1]
 
     @property
     def device(self) -> torch.device:
@@ -105,6 +115,8 @@ class Graph:
 
     def with_weights(self, edge_weight: Tensor) -> Graph:
         """The same structure and layout with other weights [E], in the original edge order."""
+        if self._as_stored is not None:
+            return self._as_stored.with_weights(edge_weight)
         formats.check_weight_form(edge_weight, self._edges)
         graph = Graph.__new__(Graph)
         graph._rule, graph._edges, graph._size = self._rule, self._edges, self._size
@@ -118,7 +130,11 @@ class Graph:
         """This graph on `device`: itself, if it is there already. Laying it out always blocks."""
         edges = self._edges.to(torch.device(device))
         weight = None if self._weight is None else self._weight.to(edges.device)
-        return self if edges is self._edges else Graph(edges, weight, **self._options())
+        if edges is self._edges:
+            return self
+        graph = Graph(edges, weight, **self._options())
+        graph._as_stored = self._as_stored and self._as_stored.to(edges.device)
+        return graph
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("num_nodes", "normalization", "self_loops")}
@@ -130,12 +146,15 @@ class Graph:
             "edge_index": self._edges.clone(),
             "edge_weight": None if self._weight is None else self._weight.detach().clone(),
             **self._options(),
+            **({} if self._as_stored is None else {"as_stored": self._as_stored._edges.clone()}),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("Graph", state["version"], _FORMAT_VERSION)
         options = {name: state[name] for name in ("num_nodes", "normalization", "self_loops")}
         Graph.__init__(self, state["edge_index"], state["edge_weight"], **options)
+        if "as_stored" in state:
+            self._as_stored = Graph(state["as_stored"], **options)
 
     def __repr__(self) -> str:
         return (

@@ -22,26 +22,37 @@ class _GpuMemo(Memo):
     """A value is ready only in the order of the stream that built it, and one that was built while
     a CUDA graph was captured only during that graph's replays."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._is_captured = device, torch.cuda.is_current_stream_capturing()
+    def __init__(self, sources: tuple[Any, ...]) -> None:
+        self._device, self._is_captured = (
+            sources[0].device,
+            torch.cuda.is_current_stream_capturing(),
+        )
+        self._sources = self._entry(sources)
 
     def remember(self, key: Hashable, build: Callable[[], T]) -> T:
         is_capturing = torch.cuda.is_current_stream_capturing()
+        if not is_capturing and not self._is_captured:
+            self._share(*self._sources)
         if key not in self:
             if is_capturing != self._is_captured:
                 return build()
-            builder = torch.cuda.current_stream(self._device)
-            self.setdefault(key, (build(), builder, {_torch.stream_of(self._device)}))
+            self.setdefault(key, self._entry(build()))
         value, builder, ready = self[key]
         if is_capturing:  # it may not wait for what came before it, and need not
             is_ordered = not self._is_captured or torch.cuda.current_stream(self._device) == builder
             return value if is_ordered else build()
+        self._share(value, builder, ready)
+        return value
+
+    def _entry(self, value: Any) -> tuple[Any, torch.cuda.Stream, set[Hashable]]:
+        return value, torch.cuda.current_stream(self._device), {_torch.stream_of(self._device)}
+
+    def _share(self, value: Any, builder: torch.cuda.Stream, ready: set[Hashable]) -> None:
         if (stream := _torch.stream_of(self._device)) not in ready:
             current = torch.cuda.current_stream(self._device)
             current.wait_stream(builder)
             _keep_for(current, value)
             ready.add(stream)
-        return value
 
 
 def _keep_for(stream: torch.cuda.Stream, value: Any) -> None:
@@ -52,5 +63,6 @@ def _keep_for(stream: torch.cuda.Stream, value: Any) -> None:
             _keep_for(stream, part)
 
 
-def memo_for(x: Tensor) -> Memo:
-    return _GpuMemo(x.device) if x.is_cuda else Memo()
+def memo_for(x: Tensor, *others: Tensor | None) -> Memo:
+    """For what is derived from these tensors. A stream that uses the memo may use them too."""
+    return _GpuMemo((x, *others)) if x.is_cuda else Memo()

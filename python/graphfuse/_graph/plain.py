@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from .._precision import total_dtype
-from .structure import Adjacency, Structure
+from .structure import Adjacency, Structure, count_passes
 
 _PIECE = 256  # neighbours summed in one run: a hub summed in one would drift in float32
 
@@ -34,6 +34,7 @@ def _bags(structure: Structure, transposed: bool) -> _Bags:
 
 def multiply(adjacency: Adjacency, transposed: bool, x: Tensor) -> Tensor:
     """A x, or A^T x."""
+    adjacency.structure.passes[transposed] += count_passes(x)
     bags = _bags(adjacency.structure, transposed)
     weight = None if adjacency.weight is None else adjacency.weight[bags.order].to(x.dtype)
     return _sum_bags(bags, bags.columns, x, weight)

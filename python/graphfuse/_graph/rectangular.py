@@ -54,7 +54,7 @@ def laid_out(x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None) -
 def _cached(x: Tensor, graph: Any, given: Any, num_targets: int | None) -> Edges:
     if _torch.is_traced(x):
         return as_given(x, graph, given, num_targets)
-    if given is None and (found := cache.recall_rows(graph, (x.shape[0], num_targets), x.device)):
+    if given is None and (found := cache.recall_matrix(graph, (x.shape[0], num_targets), x.device)):
         return Edges(found.structure.edges, found.weight, found.structure.size[1], found)
     index, weight, num_targets, _ = as_given(x, graph, given, num_targets)
     adjacency, weight = view.snapshot(graph, index, weight, (x.shape[0], num_targets), given)

@@ -5,9 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from .learnt import Watch
 from .memo import Memo, memo_for
 
 Size = tuple[int, int]  # (S, T)
+
+
+def count_passes(x: Tensor, steps: int = 1) -> int:
+    """What so many gathers of the rows of x add to `Structure.passes`."""
+    return steps * -(-x.shape[1] * x.element_size() // 128)
 
 
 class Structure:
@@ -17,7 +23,10 @@ class Structure:
         self.edges = edges  # int32 [2, E], row 0 the source
         self.size = size
         self.loops = loops  # if there are any, the ids of the edges from i to i, ascending
-        self.memo = memo_for(edges)
+        self.memo = memo_for(edges, loops)
+        # On the CPU, how often 128 bytes have been gathered along every edge: of A, and of its
+        # transpose. It tells which further work on the graph would be small beside that.
+        self.passes = [0, 0]
 
     def ends(self, transposed: bool) -> tuple[Tensor, Tensor, int, int]:
         """Of A or its transpose: each entry's column and row, and the count of columns and rows."""
@@ -33,6 +42,7 @@ class Adjacency:
     weight: Tensor | None  # [E], or [E, H] with heads, in float32 or float64; None for ones
     memo: Memo  # for whatever depends on the weights
     last_call: Any = None  # an op's own; it must not refer to this object, or that would be a cycle
+    watch: Watch | None = None  # on the parameter behind a Graph's weights, until it moves
 
     @staticmethod
     def of(structure: Structure, weight: Tensor | None = None) -> "Adjacency":

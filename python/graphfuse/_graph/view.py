@@ -83,7 +83,7 @@ def _cached(x: Tensor, graph: Any, given: Tensor | None, rule: Rule, reverse: bo
     if _torch.is_traced(x):
         return as_given(x, graph, given, rule, reverse)
     size, is_whole = (x.shape[-2], x.shape[-2]), given is None and not reverse
-    if is_whole and (found := cache.recall_rows(graph, size, x.device)):
+    if is_whole and (found := cache.recall_matrix(graph, size, x.device)):
         return GraphView(found.structure.edges, found.weight, rule, found)
 
     edges, weight, *_ = as_given(x, graph, given, rule)
@@ -100,5 +100,5 @@ def snapshot(
         weight = formats.unless_ones(weight)
     adjacency, weight = cache.lookup(owner, edges, weight, size, reverse=reverse)
     if given is None and not reverse:
-        cache.remember_rows(graph, adjacency)
+        cache.remember_matrix(graph, adjacency)
     return adjacency, weight

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .. import _backends, _torch
+from .. import _backends, _fork, _torch
 
 _library = torch.library.Library("graphfuse", "DEF")
 Outputs = tuple[Tensor | None, ...]
@@ -139,6 +139,7 @@ class Op:
                     return *self._apply(run, binding, inputs, extra, *tensors), *extra
         return run(binding, inputs)[1]
 
+    @_fork.on_one_thread_if_forked
     def _run(self, binding: Binding | None, inputs: Sequence[Any]) -> tuple[Any, Outputs]:
         if inputs[0].numel() == 0:
             return None, tuple(None if x is None else x.zero_() for x in self._fake(*inputs))

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._backends import cpp
 from ..._graph.cpp import laid_out
 from ..._graph.groups import ONE_GROUP, Groups
+from ..._graph.structure import count_passes
 from ..._memory import empty
 from ..._precision import compute_dtype
 from ..norm.cpp import moments
@@ -35,26 +36,30 @@ class NativeOperator(ctypes.Structure):
 cpp.check_size(NativeOperator, "operator_bytes")
 
 
-def _native(operator: Operator, x: Tensor, steps: int) -> NativeOperator:
-    """Laid out for `steps` steps on matrices like x, and valid for as long as `operator` lives."""
+def _plan_for(operator: Operator, x: Tensor, steps: int) -> cpp_plan.Plan:
+    size, edges = (x.shape[0], operator.row_scale.shape[0]), operator.adjacency.structure.edges
+    return cpp_plan.choose(size, edges.shape[1], x.shape[1] * x.element_size(), steps, CACHES)
+
+
+def _native(operator: Operator, plan: cpp_plan.Plan, passes: int) -> NativeOperator:
+    """Valid for as long as `operator` lives."""
     adjacency, transposed, gain, *vectors, _ = operator
-    (num_sources, width), num_edges = x.shape, adjacency.structure.edges.shape[1]
-    size = (num_sources, operator.row_scale.shape[0])
-    plan = cpp_plan.choose(size, num_edges, width * x.element_size(), steps, CACHES)
-    layout, weights = laid_out(adjacency, transposed, plan[:3], operator.row_scale.dtype)
-    return NativeOperator(*map(cpp.address, (layout, weights, *vectors)), gain, *plan[3:])
+    held = laid_out(adjacency, transposed, plan[:3], operator.row_scale.dtype, passes)
+    native = NativeOperator(*map(cpp.address, (*held, *vectors)), gain, *plan[3:])
+    native.held = held
+    return native
 
 
 def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
     z, out, affine, sums, h, h_gain, eps, power, *dots = step
-    stats = centered_sums = None
+    plan, stats, centered_sums = _plan_for(operator, z, 1), None, None
     if eps is not None or step.dot_x is not None:
         stats = empty(operator.row_scale, 3 if eps is None else 2, out.shape[0])
-    if power is not None:
+    if power is not None and not plan.cluster_rows:  # their bits depend on the order of the rows
         centered_sums = empty(operator.row_scale, 1, out.shape[1])
     terms = (z, out, affine, sums, operator.groups.ids, h, h_gain)
     epilogue = (stats, *dots, eps or 0.0, centered_sums, power or 0.0)
-    _step(out.shape, z.dtype, _native(operator, z, 1), *terms, *epilogue)
+    _step(out.shape, z.dtype, _native(operator, plan, count_passes(z)), *terms, *epilogue)
     return stats, centered_sums
 
 
@@ -72,9 +77,16 @@ def plan(
             return work.out, step(operator, work)[0]
 
         return one_step
-    native, values = _native(operator, like, steps), (ctypes.c_double * (steps + 1))(*coefficients)
+    chosen, passes = _plan_for(operator, like, steps), count_passes(like, steps)
+    lasting = None if chosen.cluster_rows else _native(operator, chosen, 0)
+    counts, values = (
+        operator.adjacency.structure.passes,
+        (ctypes.c_double * (steps + 1))(*coefficients),
+    )
 
     def all_steps(x: Tensor) -> Result:
+        native = lasting or _native(operator, chosen, 0)
+        counts[operator.transposed] += passes
         _iterate(x.shape, x.dtype, native, x, values, steps, out := empty(x))
         return out, None if eps is None else moments(out, eps)
 

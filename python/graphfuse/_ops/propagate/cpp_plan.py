@@ -21,7 +21,7 @@ class Caches(NamedTuple):
 
 class Plan(NamedTuple):
     block_rows: int = 0  # sources in a block; 0 lays the graph out by rows
-    cluster_rows: int = 0  # 0 leaves the rows in their order
+    cluster_rows: int = 0  # for a graph that is used often; 0 leaves the rows in their order
     renumber: bool = False  # for all steps on one panel, rather than one step on whole rows
     panel_bytes: int = _PANEL_BYTES
     streams: bool = False  # a step on whole rows writes them past the cache

@@ -54,7 +54,7 @@ class Step(NamedTuple):
 
 class PropagateKernels(Protocol):
     def step(self, operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
-        """The moments or dots, and the [1, D] centered sums unless rows are too wide for that."""
+        """The moments or dots, and the [1, D] centered sums where it suits the back end."""
 
     def plan(
         self, operator: Operator, coefficients: Sequence[float], eps: float | None, like: Tensor

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._backends import cpp
 from ..._graph.cpp import laid_out
-from ..._graph.structure import Adjacency
+from ..._graph.structure import Adjacency, count_passes
 from ..._memory import empty
 from ..._precision import compute_dtype
 from ..propagate import cpp_plan
@@ -24,7 +24,9 @@ def _gather(
     structure, width, heads = adjacency.structure, x.shape[1], count_heads(adjacency)
     size = structure.size[::-1] if transposed else structure.size
     plan = cpp_plan.choose(size, structure.edges.shape[1], width * x.element_size(), 1, CACHES)
-    layout, weights = laid_out(adjacency, transposed, plan[:3], compute_dtype(x.dtype))
+    layout, weights = laid_out(
+        adjacency, transposed, plan[:3], compute_dtype(x.dtype), count_passes(x)
+    )
     out = empty(x, size[1], width)
     kernel((size[1], width // heads), x.dtype, heads, layout, weights, plan.streams, x, *more, out)
     return out
