@@ -1,4 +1,7 @@
+#include <numeric>
+
 #include "check.h"
+#include "graph/layout.h"
 
 namespace graphfuse {
 namespace {
@@ -17,6 +20,60 @@ void check_degrees(const Context& context) {
   expect(found == counts, "degrees", context);
   gf_degrees(CTX(context), nullptr, 0, nullptr, found.data());
   expect(found == Values(context.rows), "degrees without edges", context);
+}
+
+// Over several tasks, from pairs of 64-bit ids.
+void check_edge_lists(const Context& context) {
+  constexpr int64_t kSize = 70'001;
+  std::vector<int64_t> pairs(2 * kSize), expected_loops;
+  for (int64_t edge = 0; edge < kSize; ++edge) {
+    pairs[2 * edge] = draw_below(30);
+    pairs[2 * edge + 1] = draw_below(20);
+    if (pairs[2 * edge] == pairs[2 * edge + 1]) expected_loops.push_back(edge);
+  }
+  std::vector<int32_t> edges(2 * kSize, -1);
+  const Strided given{pairs.data(), 8, 1, 2}, copy{edges.data(), 4, kSize, 1};
+  EdgeCounts counts{};
+  gf_copy_edges(&given, kSize, context.threads, edges.data(), &counts);
+  expect(counts.sources == 30 && counts.targets == 20, "counts of nodes", context);
+  std::vector<int64_t> loops(counts.loops);
+  gf_find_loops(edges.data(), kSize, loops.data());
+  expect(loops == expected_loops, "loops", context);
+
+  bool is_equal = false;
+  gf_are_equal(&given, &copy, 2, kSize, context.threads, &is_equal);
+  expect(is_equal, "a copy is equal", context);
+  for (const int64_t bad : {int64_t{-1}, int64_t{1} << 31, edges.back() + (int64_t{1} << 32)}) {
+    pairs.back() = bad;
+    gf_are_equal(&given, &copy, 2, kSize, context.threads, &is_equal);
+    expect(!is_equal, "an edit is seen", context);
+    std::vector<int32_t> unused(2 * kSize);
+    gf_copy_edges(&given, kSize, context.threads, unused.data(), &counts);
+    expect(counts.sources == 30 && counts.targets > INT32_MAX, "an id out of range", context);
+  }
+}
+
+// Only communities that lie scattered are worth another order.
+void check_clustering(const Context& context) {
+  constexpr int32_t kNodes = 2048, kCommunities = 128, kSize = 16 * kNodes;
+  const auto is_reordered = [&](const auto& neighbour_of) {
+    std::vector<int32_t> rows(kSize), columns(kSize), nodes(kNodes);
+    for (int32_t edge = 0; edge < kSize; ++edge)
+      columns[edge] = neighbour_of(rows[edge] = edge % kNodes);
+    const auto layout = build_layout({rows.data(), columns.data(), kSize, kNodes, kNodes},
+                                     {0, 4, false, false}, context.threads);
+    const int32_t* order = layout->by_row->order.data();
+    std::iota(nodes.begin(), nodes.end(), 0);
+    expect(std::is_permutation(nodes.begin(), nodes.end(), order), "a permutation", context);
+    return !std::is_sorted(order, order + kNodes);
+  };
+  const auto scattered = [](int32_t node) {
+    return node % kCommunities + kCommunities * draw_below(16);
+  };
+  expect(is_reordered(scattered), "scattered communities", context);
+  expect(!is_reordered([](int32_t node) { return node / 16 * 16 + draw_below(16); }),
+         "communities in order", context);
+  expect(!is_reordered([](int32_t) { return draw_below(kNodes); }), "no communities", context);
 }
 
 void check_refusals(const Context& context) {
@@ -52,8 +109,9 @@ void check_refusals(const Context& context) {
   }
 }
 
-[[maybe_unused]] const bool kAdded[] = {add_check(check_degrees), add_tiny_check(check_degrees),
-                                        add_single_check(check_refusals)};
+[[maybe_unused]] const bool kAdded[] = {
+    add_check(check_degrees), add_tiny_check(check_degrees), add_single_check(check_edge_lists),
+    add_single_check(check_clustering), add_single_check(check_refusals)};
 
 }  // namespace
 }  // namespace graphfuse

@@ -19,7 +19,7 @@ class Matrix {
         weighted_(options.weighted),
         edges_(context.rows, sources, num_edges),
         row_scale_(compute(context), draw(context.rows, 1, 8)),
-        col_scale_(compute(context), draw(sources, 1, 8)),
+        col_scale_(compute(context), draw(sources, has_diagonal ? 1 : 0, 8)),
         diagonal_(compute(context), draw(has_diagonal ? context.rows : 0)),
         left_(compute(context), draw(context.rows, -1, 1)),
         right_(compute(context), draw(sources, -1, 1)),
