@@ -73,6 +73,14 @@ def _holds(snapshot: Tensor | None, x: Tensor, is_vouched: bool, part: _Part) ->
     return snapshots.matches(snapshot, x)
 
 
+def _holds_edges(
+    edges: Tensor, index: Tensor, reverse: bool, is_vouched: bool, part: _Part
+) -> bool:
+    if reverse:
+        return all(_holds(edges[row], index[1 - row], is_vouched, part) for row in (0, 1))
+    return _holds(edges, index, is_vouched, part)
+
+
 @dataclass
 class _Entry:
     owner: weakref.ref[Any]  # its callback drops the entry
@@ -100,14 +108,11 @@ def lookup(
     _warn_if_captured(index)
     stamp = stamp_of if owner is index else lambda _: None
     key, forget, index_stamp = (id(owner), reverse), _entries.pop, stamp(index)
-    entry, is_vouched, part = _entries.get(key), False, _WHOLE
-    if entry is not None and entry.structure.size == size:
-        is_vouched = vouches(entry.index_stamp, index_stamp)
-        edges, part = entry.structure.edges, entry.audit.next_part(entry.structure)
-        pairs = zip(edges, index.unbind()[::-1], strict=True) if reverse else [(edges, index)]
-        is_current = all(_holds(*pair, is_vouched, part) for pair in pairs)
-        del edges, pairs
-    if entry is None or entry.structure.size != size or not is_current:
+    entry = _entries.get(key)
+    entry = entry if entry and entry.structure.size == size else None
+    is_vouched = entry is not None and vouches(entry.index_stamp, index_stamp)
+    part = entry.audit.next_part(entry.structure) if entry and is_vouched else _WHOLE
+    if entry is None or not _holds_edges(entry.structure.edges, index, reverse, is_vouched, part):
         del entry
         forget(key, None)  # free the old layout before making the new one
         structure = snapshots.take_structure(index.flip(0) if reverse else index, size)
