@@ -64,9 +64,10 @@ def plan(scratch: str, toy: bool) -> list[Section]:
         Section("compile", timed("compile"), 0.16),
         Section("machine", timed("machine"), 0.19),
         Section("propagation", timed("propagation"), 0.33),
-        Section("small-graphs", timed("small-graphs"), 0.38),
-        Section("resnorm", timed("resnorm"), 0.48),
-        Section("kernels", timed("kernels"), 0.54),
+        Section("spmm", timed("spmm"), 0.38),
+        Section("small-graphs", timed("small-graphs"), 0.43),
+        Section("resnorm", timed("resnorm"), 0.52),
+        Section("kernels", timed("kernels"), 0.57),
         Section("sweep", timed("sweep"), 0.72),
         Section("tests", sharded(4, on_gpu), 0.84),  # more could fill the GPU's memory
         Section("primitives", sharded(12, primitives, *selection), 0.94),

@@ -63,6 +63,9 @@ def table(cases, machine):
         cells = [case, _ms(ours), _rate(ours), _mb(ours), "", "", ""]
         if OURS in results and (peer := fastest_peer(results)):
             ratios = {name: facts["seconds"] / ours["seconds"] for name, facts in results.items()}
+            ratios |= {
+                name: f["paired_ratio"] for name, f in results.items() if "paired_ratio" in f
+            }
             others = [f"{name} {r:.1f}" for name, r in ratios.items() if name not in (OURS, peer)]
             cells[4] = f"{peer}: {_ms(results[peer])}, {_mb(results[peer])}"
             cells[5:] = f"{ratios[peer]:.2f}", "; ".join(others)

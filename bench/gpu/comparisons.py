@@ -12,9 +12,10 @@ from . import ceilings
 from .cases import ARXIV, CORA, FRESH, PROTEINS, PROTEINS_BFLOAT16, Size
 from .replay import replayed
 from .timing import Answer, Candidate, Row, Run, checked, paired, timed
-from .workloads import Normalization, plain_resnorm, propagation_of
+from .workloads import Aggregation, Normalization, plain_resnorm, propagation_of
 
 RESNORM_PASSES = 8  # over the matrix, forward and backward; a copy makes two
+SPMM_PEERS = {"mean": "cuSPARSE", "max": "scatter_reduce"}
 
 
 def _aiming(row: Row, target: str | None) -> Row:
@@ -49,6 +50,15 @@ def propagation(size: Size, scratch: Path) -> Iterator[Row]:
             yield peer(name, partial(problem.sparse_loop, dtype), 2 if case == ARXIV else 1)
         if case == ARXIV:
             yield peer("PyG's APPNP on CSR", problem.pyg_on_csr)
+
+
+def spmm(size: Size, scratch: Path) -> Iterator[Row]:
+    operands = propagation_of(ARXIV, size, scratch)
+    for reduce, name in SPMM_PEERS.items():
+        problem = Aggregation(operands, reduce)
+        ours = checked(problem.answer, "graphfuse", problem.ours)
+        yield timed(ours, size)
+        yield _peer(ours, problem.answer, size, name, problem.peer, 1)
 
 
 def small_graphs(size: Size, scratch: Path) -> Iterator[Row]:

@@ -37,6 +37,7 @@ SECTIONS = {
     "compile": precompile.rows,
     "machine": machine,
     "propagation": comparisons.propagation,
+    "spmm": comparisons.spmm,
     "small-graphs": comparisons.small_graphs,
     "resnorm": comparisons.resnorm,
     "kernels": kernel_times.rows,

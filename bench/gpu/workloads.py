@@ -1,4 +1,4 @@
-"""What is timed: GCN+ and ResNorm, forward and backward, by graphfuse and by its peers."""
+"""What is timed: GCN+, spmm and ResNorm, forward and backward, by graphfuse and by its peers."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -46,7 +46,7 @@ class Propagation:
         """The graph is laid out now, under the tuning in force, unless it has to be fresh."""
         build = partial(gf.Graph, self.edges, num_nodes=self.num_nodes)
         kept = None if self.case == FRESH else build()
-        return self._run(lambda h: gf.gcn_plus(h, kept or build(), K=self.K, alpha=ALPHA))
+        return self.run_of(lambda h: gf.gcn_plus(h, kept or build(), K=self.K, alpha=ALPHA))
 
     def sparse_loop(self, dtype: torch.dtype) -> Run:
         matrix, transpose = peers.propagation_matrices(self.edges, None, self.num_nodes)
@@ -59,17 +59,58 @@ class Propagation:
         from torch_geometric.nn import APPNP
 
         layer = APPNP(self.K, 1 / (1 + ALPHA), cached=self.case != FRESH)
-        return self._run(lambda h: layer(h, self.edges))
+        return self.run_of(lambda h: layer(h, self.edges))
 
     def pyg_on_csr(self) -> Run:
         from torch_geometric.nn import APPNP
 
         layer = APPNP(self.K, 1 / (1 + ALPHA), normalize=False)
         matrix, _ = peers.propagation_matrices(self.edges, None, self.num_nodes)
-        return self._run(lambda h: layer(h, matrix))
+        return self.run_of(lambda h: layer(h, matrix))
 
-    def _run(self, function: Callable[[Tensor], Tensor]) -> Run:
+    def run_of(self, function: Callable[[Tensor], Tensor]) -> Run:
         return partial(forward_backward, function, self.x, self.grad)
+
+
+class Aggregation:
+    """spmm on the graph and the features of a Propagation."""
+
+    def __init__(self, problem: Propagation, reduce: str) -> None:
+        self.problem, self.reduce = problem, reduce
+
+    @cached_property
+    def answer(self) -> Answer:
+        """A maximum mixes no columns, so the reference takes them a few at a time."""
+        problem = self.problem
+        reference = partial(gf.reference.spmm, problem.edges, reduce=self.reduce)
+        slabs = zip(problem.x.double().split(8, 1), problem.grad.double().split(8, 1), strict=True)
+        outs, grads = zip(*(forward_backward(reference, *slab) for slab in slabs), strict=True)
+        sizes = (
+            f"N = {problem.num_nodes:,}, E = {problem.edges.shape[1]:,}, D = {problem.x.shape[1]}"
+        )
+        case = f"spmm, {self.reduce}, {problem.case.graph}, {sizes}"
+        return Answer(case, (torch.cat(outs, 1), torch.cat(grads, 1)))
+
+    def ours(self) -> Run:
+        graph = gf.Graph(self.problem.edges, num_nodes=self.problem.num_nodes)
+        return self.problem.run_of(partial(gf.spmm, graph, reduce=self.reduce))
+
+    def peer(self) -> Run:
+        """cuSPARSE with a cached transpose. It has no maximum, so PyG scatters the messages."""
+        (source, target), num_nodes = self.problem.edges.long(), self.problem.num_nodes
+        if self.reduce == "max":
+
+            def scatter(x: Tensor) -> Tensor:
+                index = target[:, None].expand(-1, x.shape[1])
+                return torch.zeros_like(x).scatter_reduce(
+                    0, index, x.index_select(0, source), "amax", include_self=False
+                )
+
+            return self.problem.run_of(scatter)
+        values = 1 / target.bincount(minlength=num_nodes)[target]
+        ends = (target, source), (source, target)
+        both = [peers.product(peers.csr(*end, values, num_nodes), "sparse.mm") for end in ends]
+        return self.problem.run_of(lambda x: peers.Linear.apply(x, *both))
 
 
 class Normalization:

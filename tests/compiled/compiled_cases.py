@@ -95,6 +95,21 @@ def every_step_repulsion_batch(p):
     return lambda api, x: api.gcn_plus_resnorm(x, p.graph, **options), p.x
 
 
+def _spmm(p, reduce):
+    """On multiples of 1/4, whose products tie in every dtype alike."""
+    x, edges = (p.x * 4).round() / 4, p.graph._edges.clone()
+    return lambda api, x, w=None: api.spmm(edges, x, reduce, edge_weight=w), x
+
+
+def spmm_mean(p):
+    return _spmm(p, "mean")
+
+
+def spmm_min_by_head(p):
+    call, x = _spmm(p, "min")
+    return call, torch.stack([x, -x], 1), torch.randint(-4, 5, (len(p.weight), 2)) / 4
+
+
 def edge_dropout(p):
     """The reference has no dropout, but the torch back end draws the same masks."""
 

@@ -43,6 +43,7 @@ SPREAD = {
         Case(cases.node_stats, 47, bfloat16, "small graph"),
         Case(cases.whole_line, 256, float32, "small graph"),
         Case(cases.dropout_elu, 47, float32, "small graph"),
+        Case(cases.spmm_min_by_head, 21, bfloat16, "large graph"),
     ],
     "sm_80": [
         Case(cases.resnorm, 1433, float32, "large graph"),
@@ -54,6 +55,7 @@ SPREAD = {
         Case(cases.gcn_plus, 1, float32, "small graph"),
         Case(cases.resnorm_gelu, 128, bfloat16, "small graph"),
         Case(cases.dropout_leaky, 21, float64, "small graph"),
+        Case(cases.spmm_mean, 40, float32, "small graph"),
     ],
 }
 

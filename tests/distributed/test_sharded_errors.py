@@ -88,6 +88,24 @@ def test_call_that_is_wrong_on_one_rank_raises_on_all(pool, name):
     pool.run(3, run_bad_call, name)
 
 
+def run_bad_spmm(group):
+    good = {"adjacency": ShardedGraph(**GOOD), "x": torch.ones(3, 2, 4), "reduce": "mean"}
+    for change, message in [
+        ({"reduce": "max"}, "takes reduce='sum' or 'mean'"),
+        ({"reduce": "sum"}, "reduce must be the same"),
+        ({"x": torch.ones(9, 2, 4)}, "9 rows, but this rank owns 3"),
+        ({"edge_weight": ONES}, "build the graph with it"),
+        ({"num_targets": 9}, "this rank owns 3"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gf.spmm(**(good | change if group.rank() == 1 else good))
+    torch.testing.assert_close(gf.spmm(**good), good["x"])
+
+
+def test_spmm_that_is_wrong_on_one_rank_raises_on_all(pool):
+    pool.run(3, run_bad_spmm)
+
+
 def run_light_node(group):
     graph = ShardedGraph(**GOOD | {"edge_weight": ONES.where(RING[1] != 7, 0.1)}, self_loops=False)
     with pytest.raises(ValueError, match=r"smallest positive degree, 0\.3,"):

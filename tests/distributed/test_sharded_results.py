@@ -27,6 +27,8 @@ CALLS = {
     "every step": lambda f, g, x: f.gcn_plus_resnorm(x, g, K=3, repulsion=0.3, every_step=True),
     "propagate": lambda f, g, x: f.propagate(x, g, (0.5, 0.0, -1.0, 2.0)),
     "no steps": lambda f, g, x: f.gcn_plus_resnorm(x, g, K=0, every_step=True),
+    "spmm sum": lambda f, g, x: f.spmm(g, x),
+    "spmm mean": lambda f, g, x: f.spmm(g, x, "mean"),
 }
 
 
@@ -85,8 +87,9 @@ def test_triton_interpreter(pool, backend):
 @pytest.mark.parametrize("layout", ["2 uneven", "3 with an empty shard"])
 def test_leading_dimensions(pool, layout):
     size, boundaries = LAYOUTS[layout]
-    pool.run(size, run_calls, boundaries, list(CALLS), (2, N, 4))
-    pool.run(size, run_calls, boundaries, list(CALLS), (0, N, 4))
+    names = [name for name in CALLS if "spmm" not in name]
+    pool.run(size, run_calls, boundaries, names, (2, N, 4))
+    pool.run(size, run_calls, boundaries, names, (0, N, 4))
 
 
 def run_in_slabs(group):

@@ -21,6 +21,8 @@ CALLS = {
     "every step": lambda lib, x, graph: lib.gcn_plus_resnorm(x, graph, K=2, every_step=True),
     "propagate": lambda lib, x, graph: lib.propagate(x, graph, (0.5, 0.0, -1.0)),
     "filter": lambda lib, x, graph: lib.propagate(x, graph, x[:3].sin()),
+    "spmm mean": lambda lib, x, graph: lib.spmm(graph, x, "mean"),
+    "spmm max": lambda lib, x, graph: lib.spmm(graph, x, "max"),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 

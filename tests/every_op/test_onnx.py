@@ -28,6 +28,8 @@ class Everything(torch.nn.Module):
             gf.gcn_plus_resnorm(heads, edges, K=1, repulsion=0.3, node_dim=0),
             gf.propagate(x, edges, x[:2].sin(), self_loops=False),
             torch.stack(gf.node_stats(x), 1),
+            gf.spmm(edges, x, "mean"),
+            gf.spmm(edges, heads, "max", edge_weight=torch.stack([weight, -weight], 1)),
         )
 
 

@@ -45,5 +45,5 @@ def test_opcheck(call):
 
 
 def test_each_back_end_matches_the_schemas_and_the_fakes(device):
-    for name in ("node_stats", "step", "last step", "every step", "filter"):
+    for name in ("node_stats", "step", "last step", "every step", "filter", "spmm max"):
         check_ops(CALLS[name], device, test_utils=("test_schema", "test_faketensor"))

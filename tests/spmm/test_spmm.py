@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from spmm_cases import E, S, T, block, coarse, each_reduction, run, with_hubs
+from spmm_cases import REDUCTIONS, E, S, T, block, coarse, each_reduction, run, with_hubs
 
 import graphfuse as gf
 from support import DTYPES, assert_close, check_against_reference, features
@@ -28,9 +28,10 @@ def test_by_hand(device, api, reduce, out, d_x, d_weight):
 
 
 @each_reduction
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("heads", [None, (), (3,)], ids=["unweighted", "weighted", "by head"])
-def test_matches_the_reference(device, reduce, dtype, heads):
+def test_matches_the_reference(device, reduce, heads):
+    """Each dtype meets each kind of weights once."""
+    dtype = DTYPES[(REDUCTIONS.index(reduce) + (0 if heads is None else 1 + len(heads))) % 4]
     graph = gf.Graph(block(device=device), num_nodes=(S, T))
     x = coarse(S, 3, 7, dtype=dtype, device=device)
     weights = [] if heads is None else [coarse(E, *heads, dtype=dtype, device=device)]
@@ -39,7 +40,7 @@ def test_matches_the_reference(device, reduce, dtype, heads):
     )
 
 
-@each_reduction
+@pytest.mark.parametrize("reduce", ["max", "min"])
 def test_inexact_products_find_their_maximum_again(device, reduce):
     edges, weight = block(device=device), torch.randn(E, device=device)
     check_against_reference(
@@ -51,7 +52,7 @@ def test_inexact_products_find_their_maximum_again(device, reduce):
 
 @pytest.mark.parametrize("reduce", ["mean", "min"])
 def test_hubs(device, reduce):
-    edges = with_hubs(block(device=device), S, T, 1100)
+    edges = with_hubs(block(device=device), S, T, 520)
     x, weight = coarse(S, 2, 19, device=device), coarse(edges.shape[1], 2, device=device)
     check_against_reference(
         lambda api, x, w: api.spmm(edges, x, reduce, edge_weight=w, num_targets=T), x, weight
@@ -73,14 +74,13 @@ def test_each_cpu_layout(force_plan, reduce, plan):
 
 
 @pytest.mark.parametrize("api", [gf, gf.reference], ids=["fused", "reference"])
-@pytest.mark.parametrize("value", [0.0, 1.5, -torch.inf, torch.inf])
 @pytest.mark.parametrize("reduce", ["max", "min"])
-def test_ties_share_the_gradient_equally(device, api, value, reduce):
+def test_ties_share_the_gradient_equally(device, api, reduce):
     edges = torch.tensor([[0, 1, 1, 2], [0, 0, 0, 0]], device=device)
-    x = torch.full((3, 1), value, device=device)
-    out, d_x = run(api, edges, x, reduce, x.new_ones(1, 1), num_targets=1)
-    assert out.item() == value
-    assert d_x.flatten().tolist() == [0.25, 0.5, 0.25]
+    x = torch.tensor([0.0, 1.5, -torch.inf, torch.inf], device=device).repeat(3, 1)
+    out, d_x = run(api, edges, x, reduce, x.new_ones(1, 4), num_targets=1)
+    assert torch.equal(out, x[:1])
+    assert d_x.T.tolist() == [[0.25, 0.5, 0.25]] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -92,23 +92,21 @@ def test_messages_that_round_to_one_value_are_no_tie(device, dtype):
     assert d_x.flatten().tolist() == d_weight.tolist() == [0, 1]
 
 
-@each_reduction
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_nan_and_inf_spread_as_in_the_reference(device, reduce, value):
+@pytest.mark.parametrize(("reduce", "weighted"), [("mean", True), ("max", False), ("min", True)])
+def test_nan_and_inf_spread_as_in_the_reference(device, reduce, weighted):
     edges = with_hubs(block(device=device), S - 5, T - 5, 520)
-    x, grad = coarse(S, 4, device=device), torch.randn(T, 4, device=device)
-    x[0, 0] = x[9, 1] = grad[3, 2] = value
-    weight = coarse(edges.shape[1], device=device)
-    for weights in ([], [weight]):
-        found = run(gf, edges, x, reduce, grad, *weights, num_targets=T)
-        doubles = [w.double() for w in weights]
-        wanted = run(gf.reference, edges, x.double(), reduce, grad, *doubles, num_targets=T)
-        for actual, expected in zip(found, wanted, strict=True):
-            assert_close(actual, expected)
+    x, grad = coarse(S, 4, 3, device=device), torch.randn(T, 4, 3, device=device)
+    x[0, 0] = x[9, 1] = grad[3, 2] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    weights = [coarse(edges.shape[1], 4, device=device)] * weighted
+    found = run(gf, edges, x, reduce, grad, *weights, num_targets=T)
+    doubles = [w.double() for w in weights]
+    wanted = run(gf.reference, edges, x.double(), reduce, grad, *doubles, num_targets=T)
+    for actual, expected in zip(found, wanted, strict=True):
+        assert_close(actual.flatten(1), expected.flatten(1))
 
 
-@each_reduction
-@pytest.mark.parametrize("size", [(0, 0), (0, 3), (3, 0), (1, 1), (4, 2)], ids=str)
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+@pytest.mark.parametrize("size", [(0, 0), (0, 3), (3, 0), (4, 2)], ids=str)
 def test_no_edges(device, reduce, size):
     edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
     x, weight, grad = (

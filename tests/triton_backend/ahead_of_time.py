@@ -47,6 +47,7 @@ SPREAD = [
     ([cases.every_step_forward, cases.grouped_resnorm], [300], 8415, torch.float64),
     ([cases.resnorm_with_epilogue, cases.dropout], [300, 1], 256, torch.float32),
     ([cases.resnorm_with_gelu], [300], 8415, torch.float64),
+    ([cases.spmm_maxima], [300, 320], 47, torch.bfloat16),
     ([cases.linear], [300], 1, torch.float32),
     ([cases.linear, cases.unshifted_resnorm], [999, 1, 16], 7, torch.float32),
 ]

@@ -26,8 +26,10 @@ def train(call, x=X):
         (gf.resnorm, 6),
         (lambda x: gf.gcn_plus(x, CORA.clone(), K=10), 20),
         (lambda x: gf.gcn_plus_resnorm(x, CORA.clone(), K=10, every_step=True), 62),
+        (lambda x: gf.spmm(CORA.clone(), x, "mean"), 2),
+        (lambda x: gf.spmm(CORA.clone(), x, "max"), 2),
     ],
-    ids=["resnorm", "gcn_plus", "every_step"],
+    ids=["resnorm", "gcn_plus", "every_step", "spmm mean", "spmm max"],
 )
 def test_launches_on_cora(call, launches):
     assert len(train(call).launches) == launches
@@ -48,6 +50,7 @@ def test_a_fresh_small_graph(kind):
 
 def test_the_transpose_is_left_until_backward():
     assert tally(lambda: gf.gcn_plus(X, gf.Graph(CORA), K=2)).sorts == 1
+    assert tally(lambda: gf.spmm(CORA.clone(), X, "mean")).sorts == 1
 
 
 def test_a_training_step_sorts_its_batch_once():

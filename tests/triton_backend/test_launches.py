@@ -142,6 +142,7 @@ def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph, monkeyp
     with recorded_launches(run=False), profile(activities=[ProfilerActivity.CPU]) as profiled:
         y = gf.FusedGCNPlus(2, repulsion=0.5, norm=tracked)(x, graph)
         y = layer(layer(y, graph), graph.with_weights(weight), None, batch, 3)
+        y = gf.spmm(graph, gf.spmm(graph, y, "mean"), "max", edge_weight=weight)
         y.backward(torch.ones_like(y))
     waits = ("item", "nonzero", "equal", "bincount", "repeat_interleave", "masked_select")
     assert [e.name for e in profiled.events() if e.name.removeprefix("aten::") in waits] == []

@@ -17,6 +17,7 @@ FUNCTIONS = {
     "every_step": lambda api, x, graph: api.gcn_plus_resnorm(
         x, graph, K=4, repulsion=0.5, every_step=True
     ),
+    "spmm": lambda api, x, graph: api.spmm(graph, api.spmm(graph, x, "max"), "mean"),
 }
 
 

@@ -17,6 +17,7 @@ from graphfuse._graph.structure import Adjacency, Structure
 from graphfuse._ops.dropout.kernels import NO_EPILOGUE, Epilogue, dropout_kernels
 from graphfuse._ops.norm.kernels import Grad, Known, NormOptions, norm_kernels
 from graphfuse._ops.propagate.kernels import Operator, Step, propagate_kernels
+from graphfuse._ops.spmm.kernels import Maxima, spmm_kernels
 from graphfuse._precision import compute_dtype
 from graphfuse_triton.core.config import CUDA, ROCM
 
@@ -36,6 +37,7 @@ class Backend:
     def __init__(self, name):
         self.graph, self.norm = graph_kernels(name), norm_kernels(name)
         self.propagate, self.dropout = propagate_kernels(name), dropout_kernels(name)
+        self.spmm = spmm_kernels(name)
 
     def step(self, operator, z, **fields):
         """The result, and what the kernel returns."""
@@ -189,6 +191,20 @@ def edge_values(backend, p):
     ]
 
 
+def spmm_sums(backend, p):
+    adjacency = Adjacency.of(p.structure, p.weight)
+    return [backend.spmm.add_up(adjacency, True, p.x, p.vectors[0])]
+
+
+def spmm_maxima(backend, p):
+    """The weights are powers of two, so that messages compare alike in every dtype."""
+    adjacency = Adjacency.of(p.structure, (p.weight > 0).to(p.weight.dtype) * 2.5 - 0.5)
+    out, peaks, ties = backend.spmm.maximum(adjacency, p.x, -1.0, True)
+    operands = adjacency, p.x, p.grad.to(ties.dtype), Maxima(-1.0, peaks)
+    gradients = backend.spmm.maximum_gradient(*operands), backend.spmm.weight_gradient(*operands)
+    return [out, ties, *gradients]
+
+
 CALLS = [
     linear,
     linear_with_everything,
@@ -202,6 +218,8 @@ CALLS = [
     dropout,
     resnorm_across_ranks,
     edge_values,
+    spmm_sums,
+    spmm_maxima,
 ]
 
 

@@ -195,8 +195,9 @@ def traverse(adjacency: Adjacency, transposed: bool, x: Tensor, reduction: Reduc
         if reduction.kind == "max":
             results = {"out_peaks": pieces, "out_ties": (piece_ties := torch.empty_like(pieces))}
         elif reduction.kind == "max gradient":
-            counts = layout.lengths.pieces[1:]
-            results["piece_nodes"] = torch.repeat_interleave(counts, output_size=num_pieces)
+            assert layout.piece_bounds is not None
+            ids, ends = torch.arange(num_pieces, device=x.device), layout.piece_bounds[1:]
+            results["piece_nodes"] = torch.searchsorted(ends, ids, right=True, out_int32=True)
         launch(num_pieces, num_pieces, skipped=layout.skipped, WIDTH=padded, **results)
     order, shares = layout.row_order or (None, None)
     launch(

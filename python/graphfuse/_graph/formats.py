@@ -110,6 +110,8 @@ def check_ids(edges: Tensor, size: Size | None, *also: Tensor) -> tuple[Size, li
             if size is not None:
                 hint = "(the rows of the features) " if name == "node" else ""
                 rule = f"{hint}is {size[i]}; ids must be below it"
+                if name != "source" and edges[0].max() < size[0]:
+                    rule += ". spmm takes the number of targets as num_targets"
             raise ValueError(f"edge_index has the {name} id {high}, but num_nodes {rule}")
     return size or inferred_size(high + 1, edges.shape[1]), found[2 * len(ends) :]
 

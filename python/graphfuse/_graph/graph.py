@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _backends, _checks, _fork, _torch
 from .._public import check_format, public
 from . import formats, learnt, snapshots
-from .normalization import Rule, normalize
+from .normalization import UNSTATED_LOOPS, UNSTATED_SYM, Rule, normalize, read_options
 from .structure import Adjacency, Size, Structure
 
 _FORMAT_VERSION = 2  # in which num_nodes may be a pair
@@ -44,9 +44,10 @@ class Graph:
         edge_weight: Tensor | None = None,
         *,
         num_nodes: int | tuple[int, int] | None = None,
-        normalization: str | None = "sym",
-        self_loops: bool = True,
+        normalization: str | None = UNSTATED_SYM,
+        self_loops: bool = UNSTATED_LOOPS,
     ) -> None:
+        normalization, self_loops, self._named_options = read_options(normalization, self_loops)
         self._rule = Rule.of(normalization, self_loops)
         self._adjacency: Adjacency | None = None  # keeps the layouts alive
         given = None if num_nodes is None else _checked_size(num_nodes)
@@ -120,6 +121,7 @@ class Graph:
         formats.check_weight_form(edge_weight, self._edges)
         graph = Graph.__new__(Graph)
         graph._rule, graph._edges, graph._size = self._rule, self._edges, self._size
+        graph._named_options = self._named_options
         if _torch.values_are_hidden() or self._adjacency is None:
             graph._adjacency, graph._weight = self._adjacency, edge_weight.clone()
         else:
@@ -137,7 +139,12 @@ class Graph:
         return graph
 
     def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("num_nodes", "normalization", "self_loops")}
+        """For a copy, in which a default that was not asked for by name stays so."""
+        options: dict[str, Any] = {"num_nodes": self.num_nodes}
+        for name, default in (("normalization", "sym"), ("self_loops", True)):
+            if getattr(self, name) != default or name in self._named_options:
+                options[name] = getattr(self, name)
+        return options
 
     def __getstate__(self) -> dict[str, Any]:
         # Copies, since torch.multiprocessing would move the snapshots into shared memory.
@@ -145,7 +152,7 @@ class Graph:
             "version": 1 if self.num_sources == self.num_targets else _FORMAT_VERSION,
             "edge_index": self._edges.clone(),
             "edge_weight": None if self._weight is None else self._weight.detach().clone(),
-            **self._options(),
+            **{name: getattr(self, name) for name in ("num_nodes", "normalization", "self_loops")},
             **({} if self._as_stored is None else {"as_stored": self._as_stored._edges.clone()}),
         }
 
@@ -153,8 +160,9 @@ class Graph:
         check_format("Graph", state["version"], _FORMAT_VERSION)
         options = {name: state[name] for name in ("num_nodes", "normalization", "self_loops")}
         Graph.__init__(self, state["edge_index"], state["edge_weight"], **options)
+        self._named_options = ""  # a pickle holds every option, named or not
         if "as_stored" in state:
-            self._as_stored = Graph(state["as_stored"], **options)
+            self._as_stored = Graph(state["as_stored"], **self._options())
 
     def __repr__(self) -> str:
         return (

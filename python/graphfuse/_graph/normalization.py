@@ -1,6 +1,6 @@
 """Self loops and degrees: P = diag(row_scale) (A + diag(loops)) diag(col_scale)."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,30 @@ class Rule(NamedTuple):
         if normalization not in ("sym", "rw", None):
             raise ValueError(f"normalization must be 'sym', 'rw' or None, got {normalization!r}")
         return Rule(normalization, "missing" if self_loops else "none")
+
+
+class _Unstated:
+    """A default that can be told from the same value given by name. A signature shows the value."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+UNSTATED_SYM: Any = _Unstated("sym")
+UNSTATED_LOOPS: Any = _Unstated(True)
+
+
+def read_options(normalization: Any, self_loops: Any) -> tuple[str | None, bool, str]:
+    """A graph's two options, and in words those that were asked for by name and change edges."""
+    values, named = [], []
+    for name, given in (("normalization", normalization), ("self_loops", self_loops)):
+        values.append(given.value if isinstance(given, _Unstated) else given)
+        if not isinstance(given, _Unstated) and given:
+            named.append(f"{name}={given!r}")
+    return values[0], values[1], " and ".join(named)
 
 
 class Normalized(NamedTuple):

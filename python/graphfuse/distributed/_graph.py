@@ -10,13 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _checks
+from .. import _backends, _checks
 from .._graph import formats
-from .._graph.normalization import Rule
+from .._graph.normalization import UNSTATED_LOOPS, UNSTATED_SYM, Rule, read_options
 from .._graph.view import GraphView
 from .._ops.norm.kernels import NormOptions
 from .._ops.propagate import calls
 from .._ops.propagate.schedule import Schedule
+from .._ops.spmm import ops as spmm_ops
 from .._precision import compute_dtype
 from .._public import public
 from . import _partition
@@ -24,6 +25,7 @@ from ._norm import NormGroup, with_phantom
 from ._propagate import sharded_recurrence
 from ._ranks import Ranks
 from ._shard import Shard
+from ._spmm import ShardAggregation
 
 
 @public("graphfuse.distributed")
@@ -52,12 +54,13 @@ class ShardedGraph(calls.Sharded):
         *,
         num_nodes: int | None = None,
         boundaries: Sequence[int] | Tensor | None = None,
-        normalization: str | None = "sym",
-        self_loops: bool = True,
+        normalization: str | None = UNSTATED_SYM,
+        self_loops: bool = UNSTATED_LOOPS,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         ranks = Ranks.of(process_group)
         with ranks.together() as settings:
+            normalization, self_loops, self._named_options = read_options(normalization, self_loops)
             rule = Rule.of(normalization, self_loops)
             index, weight, stated = formats.read(adjacency, edge_weight)
             cuts = None
@@ -142,10 +145,7 @@ class ShardedGraph(calls.Sharded):
             view = GraphView(shard.inner.structure.edges, None, shard.rule)
             iterate = calls.runner(z, view, schedule, None, 1, every_step)
             recurrence = sharded_recurrence(shard, schedule, every_step, self.num_nodes, dtype)
-            tracked = z.requires_grad or (h is not None and h.requires_grad)
-            settings["the features' shape, rows aside,"] = [*z.shape[:-2], z.shape[-1]]
-            settings["the features' dtype"] = z.dtype
-            settings["whether the features need a gradient"] = tracked and torch.is_grad_enabled()
+            settings.update(_facts(z, z.requires_grad or (h is not None and h.requires_grad)))
             settings.update({"K": recurrence.steps, **schedule._asdict()}, every_step=every_step)
 
         @torch.compiler.disable
@@ -155,13 +155,36 @@ class ShardedGraph(calls.Sharded):
 
         return run
 
-    def _check_call(self, z: Tensor, schedule: Schedule, batch: Tensor | None) -> None:
+    @torch.compiler.disable
+    def _spmm(self, x: Tensor, reduce: str, edge_weight: Any, num_targets: Any) -> Tensor:
+        """`spmm` on this rank's rows, [n, D]."""
+        shard = self._shard
+        with shard.ranks.together(self.device) as settings:
+            self._check_features(x)
+            if reduce not in ("sum", "mean"):
+                raise ValueError(f"a ShardedGraph takes reduce='sum' or 'mean', got {reduce!r}")
+            if edge_weight is not None:
+                raise ValueError(
+                    "edge_weight was given beside a ShardedGraph; build the graph with it"
+                )
+            if num_targets not in (None, len(x)):
+                raise ValueError(f"num_targets is {num_targets}, but this rank owns {len(x)} nodes")
+            backend = _backends.name_for(self.device)
+            binding = ShardAggregation(backend, shard, reduce, x.dtype)
+            settings.update(_facts(x, x.requires_grad), reduce=reduce)
+        problem = (None, shard.inner.structure.edges, reduce, backend)
+        return spmm_ops.spmm(with_phantom(x), None, False, *problem, binding=binding)[0][: len(x)]
+
+    def _check_features(self, z: Tensor) -> None:
         if z.shape[-2] != self._shard.num_rows:
             raise ValueError(
                 f"the features have {z.shape[-2]} rows, but this rank owns {self._shard.num_rows} "
                 "nodes of the ShardedGraph; pass the rows in graph.own_nodes"
             )
         _checks.same_device("the graph", self._shard.shared_rows, "the feature tensor", z)
+
+    def _check_call(self, z: Tensor, schedule: Schedule, batch: Tensor | None) -> None:
+        self._check_features(z)
         if batch is not None:
             raise ValueError("batch is not supported with a ShardedGraph, which is one graph")
         if schedule.dropout:
@@ -185,6 +208,15 @@ class ShardedGraph(calls.Sharded):
             f"normalization={self.normalization!r}, self_loops={self.self_loops}, "
             f"device='{self.device}')"
         )
+
+
+def _facts(z: Tensor, needs_gradient: bool) -> dict[str, Any]:
+    """What all ranks' features must have in common."""
+    return {
+        "the features' shape, rows aside,": [*z.shape[:-2], z.shape[-1]],
+        "the features' dtype": z.dtype,
+        "whether the features need a gradient": needs_gradient and torch.is_grad_enabled(),
+    }
 
 
 def _stated_num_nodes(

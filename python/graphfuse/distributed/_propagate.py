@@ -21,6 +21,11 @@ SLAB_BYTES = 16 << 20
 LINE_BYTES = 128
 
 
+def slab_width(shard: Shard, z: Tensor) -> int:
+    lines = max(SLAB_BYTES // (shard.largest_buffer_rows * LINE_BYTES), 1)
+    return lines * LINE_BYTES // z.element_size()
+
+
 class ShardKernels:
     """`PropagateKernels` for operators on the shard's inner edges.
 
@@ -44,8 +49,7 @@ class ShardKernels:
     def step(self, operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
         shard, z, arrived = self._shard, step.z, empty(step.z)
         crossing = shard.crossing_operator(operator.row_scale.dtype, operator.gain)
-        lines = max(SLAB_BYTES // (shard.largest_buffer_rows * LINE_BYTES), 1)
-        width = lines * LINE_BYTES // z.element_size()
+        width = slab_width(shard, z)
         for slab, result in zip(z.split(width, 1), arrived.split(width, 1), strict=True):
             if operator.transposed:  # sum this rank's share of each halo row, for the row's owner
                 shares = self._multiply(crossing.transpose(), slab.contiguous())

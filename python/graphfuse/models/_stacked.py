@@ -94,7 +94,9 @@ class GraphSAGE(_Stack):
                 f"{graph.normalization!r}; make it with model.build_graph(edge_index, num_nodes)"
             )
         neighbours, root = h.chunk(2, dim=-1)
-        return gf.propagate(neighbours, graph) + root
+        if h.dim() == 2 and graph._weight is None and not graph.self_loops:
+            return gf.spmm(graph, neighbours, "mean") + root
+        return gf.propagate(neighbours, graph) + root  # it takes loops, weights and leading axes
 
 
 class GATv2(_Stack):

@@ -26,7 +26,9 @@ class Sharded:
     """What the calls here need of `graphfuse.distributed.ShardedGraph`, which they never import."""
 
     _group: Any
+    _named_options: str
     _runner: Callable[..., Run]
+    _spmm: Callable[..., Tensor]
 
 
 def graph_for(

@@ -21,17 +21,17 @@ class Aggregation(Binding):
         self.kernels, self.adjacency = spmm_kernels(backend), adjacency
         self.sign, self.scale = SIGNS.get(reduce), None
         if reduce == "mean":
-            self.scale = inverse_counts(backend, adjacency.structure, compute_dtype(dtype))
+            self.scale = inverse_counts(backend, compute_dtype(dtype), adjacency.structure)
 
     def forward(self, x: Tensor, keep: bool) -> tuple[Tensor, Any, Any]:
         """The result, and with `keep` a maximum's peaks and ties."""
         if self.sign is None:
-            return self.kernels.add_up(self.adjacency, False, x, self.scale), None, None
+            return self.add_up(x, False), None, None
         return self.kernels.maximum(self.adjacency, x, self.sign, keep)
 
-    def transposed(self, grad: Tensor) -> Tensor:
-        """The gradient in x of a sum or a mean."""
-        return self.kernels.add_up(self.adjacency, True, grad, self.scale)
+    def add_up(self, x: Tensor, transposed: bool) -> Tensor:
+        """A sum or a mean, or else its gradient in x."""
+        return self.kernels.add_up(self.adjacency, transposed, x, self.scale)
 
     def gradients(
         self, grad: Tensor, x: Tensor, kept: Sequence[Any], for_x: bool, for_weight: bool
@@ -39,7 +39,7 @@ class Aggregation(Binding):
         """In x and in the weights, as [E, H]. `kept` is the end of `forward`'s result."""
         dtype, maxima, d_x = compute_dtype(grad.dtype), None, None
         if self.sign is None:
-            d_x = self.transposed(grad) if for_x else None
+            d_x = self.add_up(grad, True) if for_x else None
             shares = grad.to(dtype) if self.scale is None else grad * self.scale[:, None]
         else:
             peaks, ties = kept
@@ -54,11 +54,16 @@ class Aggregation(Binding):
         return d_x, self.kernels.weight_gradient(self.adjacency, x, shares, maxima)
 
 
-def inverse_counts(backend: str, structure: Structure, dtype: torch.dtype) -> Tensor:
-    """[T]: one over each target's count of edges, or 1 if it has none."""
+def inverse_counts(
+    backend: str, dtype: torch.dtype, first: Structure, *others: Structure
+) -> Tensor:
+    """[T]: one over each target's count of edges in all the structures, or 1 if it has none."""
 
     def build() -> Tensor:
-        counts = graph_kernels(backend).degrees(Adjacency.of(structure))
+        degrees = graph_kernels(backend).degrees
+        counts = degrees(Adjacency.of(first))
+        for other in others:
+            counts += degrees(Adjacency.of(other))
         return counts.to(dtype).clamp_min_(1).reciprocal_()
 
-    return structure.memo.remember(("inverse counts", dtype), build)
+    return first.memo.remember(("inverse counts", dtype, len(others)), build)

@@ -5,15 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _backends, _torch
+from ... import _advice, _backends, _fx, _torch
 from ..._graph import rectangular
+from ..._graph.graph import Graph
 from ..._public import public
+from ..propagate.calls import Sharded
 from . import ops
 from .aggregation import SIGNS
 from .arguments import check_sources, checked_reduce
 
 
 @public()
+@_fx.leaf
 def spmm(
     adjacency: Any,
     x: Tensor,
@@ -28,7 +31,7 @@ def spmm(
 
     Args:
         adjacency: a Graph, or anything that Graph accepts, with S sources and T targets. Gradients
-            reach a sparse matrix's values.
+            reach a sparse matrix's values. For a sum or a mean, also a ShardedGraph.
         x: [S, D] or [S, H, C]. The result is [T, D] or [T, H, C].
         reduce: "sum", "mean", "max" or "min". The mean divides by the count of edges. Tied maxima
             share the gradient equally.
@@ -41,15 +44,31 @@ def spmm(
     """
     check_sources(x)
     reduce = checked_reduce(reduce)
-    out = _apply(x, rectangular.laid_out(x, adjacency, edge_weight, num_targets), reduce)
-    return out if x.dim() == 2 else out.unflatten(1, x.shape[1:])
+    _mind_options(adjacency, reduce)
+    if isinstance(adjacency, Sharded):
+        out = adjacency._spmm(x.flatten(1), reduce, edge_weight, num_targets)
+    else:
+        edges = rectangular.laid_out(x, adjacency, edge_weight, num_targets)
+        is_square = num_targets is None and edges.num_targets == x.shape[0]
+        out = _apply(x, edges, None if is_square else edges.num_targets, reduce)
+    return out if x.dim() == 2 else out.view(-1, *x.shape[1:])
+
+
+def _mind_options(graph: Any, reduce: str) -> None:
+    if not isinstance(graph, (Graph, Sharded)) or not (named := graph._named_options):
+        return
+    if reduce != "mean" or named != "normalization='rw'":  # a mean is what that one asks for
+        _advice.warn_once(
+            f"spmm uses the edges as given, but the graph was built with {named}, which only the "
+            "propagations apply; call gf.propagate for that, or leave it out"
+        )
 
 
 @_torch.untraced_on_old_torch
-def _apply(x: Tensor, edges: rectangular.Edges, reduce: str) -> Tensor:
-    index, weight, num_targets, _ = edges
+def _apply(x: Tensor, edges: rectangular.Edges, num_targets: int | None, reduce: str) -> Tensor:
+    index, weight, *_ = edges
     # torch.jit.trace runs the call again under no_grad, and wants the same op both times.
     keep = reduce in SIGNS and torch.is_grad_enabled() and not torch.jit.is_tracing()
     keep = keep and (x.requires_grad or (weight is not None and weight.requires_grad))
-    problem = (weight, index, x.shape[0], num_targets, reduce, _backends.name_for(x.device))
-    return ops.spmm(x if x.dim() == 2 else x.flatten(1), keep, *problem)[0]
+    problem = (weight, index, reduce, _backends.name_for(x.device))
+    return ops.spmm(x if x.dim() == 2 else x.flatten(1), num_targets, keep, *problem)[0]

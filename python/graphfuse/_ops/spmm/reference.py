@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _fx, _torch
 from ..._graph import formats, rectangular
 from ..._precision import compute_dtype
 from ..._public import public
@@ -19,25 +20,28 @@ def formula(
     messages = x.to(compute_dtype(x.dtype)).index_select(0, source)
     if weight is not None:
         by_head = (weight if weight.dim() == 2 else weight[:, None]).to(messages.dtype)
-        messages = (messages.unflatten(1, (by_head.shape[1], -1)) * by_head[..., None]).flatten(1)
+        heads = messages.reshape(-1, by_head.shape[1], x.shape[1] // by_head.shape[1])
+        messages = (heads * by_head[..., None]).flatten(1)
     index, zeros = target[:, None].expand_as(messages), messages.new_zeros(num_targets, x.shape[1])
     counts = target.new_zeros(num_targets).scatter_add(0, target, torch.ones_like(target))[:, None]
     if reduce in ("sum", "mean"):
         out = zeros.scatter_add(0, index, messages)
         return (out / counts.clamp(min=1) if reduce == "mean" else out).to(x.dtype)
 
-    def extreme(values: Tensor) -> Tensor:
+    worst = torch.full_like(zeros, -torch.inf if reduce == "max" else torch.inf)
+    out = worst.scatter_reduce(0, index, messages.detach(), f"a{reduce}")
+    if messages.requires_grad or _torch.is_transformed():
+        # A message that lost gets a gradient of exactly 0, even where the winner's is infinite.
+        has_lost = messages < out[target] if reduce == "max" else messages > out[target]
+        messages = messages.detach().where(has_lost, messages)
         # torch counts the initial value among the ties even where it is left out. NaN ties nothing.
         initial = torch.full_like(zeros, torch.nan)
-        return initial.scatter_reduce(0, index, values, f"a{reduce}", include_self=False)
-
-    peak = extreme(messages.detach())[target]
-    has_lost = messages < peak if reduce == "max" else messages > peak
-    # A message that lost gets a gradient of exactly 0, even where the winner's is infinite.
-    return extreme(messages.detach().where(has_lost, messages)).where(counts > 0, 0).to(x.dtype)
+        out = initial.scatter_reduce(0, index, messages, f"a{reduce}", include_self=False)
+    return out.where(counts > 0, zeros).to(x.dtype)
 
 
 @public("graphfuse.reference")
+@_fx.leaf
 def spmm(
     adjacency: Any,
     x: Tensor,
@@ -52,4 +56,4 @@ def spmm(
     index, weight, num_targets, _ = rectangular.as_given(x, adjacency, edge_weight, num_targets)
     if not torch.compiler.is_compiling():
         formats.check_ids(index, (x.shape[0], num_targets))
-    return formula(x.flatten(1), index, weight, num_targets, reduce).unflatten(1, x.shape[1:])
+    return formula(x.flatten(1), index, weight, num_targets, reduce).reshape(-1, *x.shape[1:])
