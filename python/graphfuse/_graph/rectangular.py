@@ -12,7 +12,7 @@ from .structure import Adjacency
 
 
 class Edges(NamedTuple):
-    index: Tensor  # [2, E]
+    pairs: Tensor  # [2, E], row 0 the source
     weight: Tensor | None  # [E] or [E, H]
     num_targets: int
     keep_alive: Adjacency | None = None  # the op finds its layouts only while this lives
