@@ -24,6 +24,8 @@ def as_given(x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None) -
     wanted = num_sources if num_targets is None else _checks.count("num_targets", num_targets)
     if isinstance(graph, Graph):
         index, weight, size = graph._edges, graph._weight, graph._size
+        if edge_weight is not None and graph._as_stored is not None:  # as in `with_weights`
+            index = graph._as_stored._edges
     else:
         index, weight, stated = formats.read(graph, None, (num_sources, wanted))
         size = stated or (num_sources, wanted)
