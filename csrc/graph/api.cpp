@@ -86,6 +86,16 @@ Status gf_degrees(int64_t rows, int64_t width, int64_t mode, const int32_t* targ
   });
 }
 
+Status gf_inverse_counts(int64_t rows, int64_t width, int64_t mode, const int32_t* edges,
+                         int64_t size, void* out) {
+  return typed(rows, width, mode, [&](const Context&, auto as) {
+    const Scratch<double> counts(rows);
+    degrees<float>(rows, edges + size, size, nullptr, counts.data());
+    for (int64_t row = 0; row < rows; ++row) as(out)[row] = 1 / std::max(counts[row], 1.0);
+  });
+}
+
+GRAPHFUSE_PACKED(gf_inverse_counts)
 GRAPHFUSE_PACKED(gf_arrange_weights)
 GRAPHFUSE_PACKED(gf_degrees)
 

@@ -31,5 +31,8 @@ GRAPHFUSE_API Status gf_arrange_weights(int64_t rows, int64_t width, int64_t mod
 // The [rows] row sums of A, added in the order of the edges. `weights` may be null.
 GRAPHFUSE_API Status gf_degrees(int64_t rows, int64_t width, int64_t mode, const int32_t* targets,
                                 int64_t size, void* weights, double* out);
+// One over each of the [rows] counts of edges, or 1 where there is none. `edges` is [2, size].
+GRAPHFUSE_API Status gf_inverse_counts(int64_t rows, int64_t width, int64_t mode,
+                                       const int32_t* edges, int64_t size, void* out);
 
 }  // namespace graphfuse

@@ -9,9 +9,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import graphfuse as gf
 from graphfuse import _torch
-from graphfuse._graph import cache
+from graphfuse._graph import cache, snapshots
 from support import assert_close, check_against_reference, random_edges
 from training_cases import E, N, smooth
+
+
+@pytest.fixture(autouse=True)
+def _compare_as_if_large(monkeypatch):
+    monkeypatch.setattr(snapshots, "_FEW_VALUES", 0)
 
 
 def check(x, graph):

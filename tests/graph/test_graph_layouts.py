@@ -99,6 +99,7 @@ def test_signal_handlers_run_during_a_kernel_and_ctrl_c_stops_it(monkeypatch, nu
 def test_ctrl_c_as_a_layout_is_finished_frees_it(monkeypatch):
     from graphfuse._graph import cpp
 
+    gc.collect()
     build, free, freed = cpp._build, cpp._free, []
 
     def interrupted(*arguments):
@@ -106,7 +107,7 @@ def test_ctrl_c_as_a_layout_is_finished_frees_it(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(cpp, "_build", interrupted)
-    monkeypatch.setattr(cpp, "_free", lambda handle: freed.append(bool(handle)) or free(handle))
+    monkeypatch.setattr(cpp._Handle, "free", lambda _, it: freed.append(bool(it)) or free(it))
     with pytest.raises(KeyboardInterrupt):
         gf.propagate(features(N, 3), random_edges(N, 100))
     gc.collect()

@@ -18,6 +18,12 @@ void check_degrees(const Context& context) {
   expect(found == sums, "weighted degrees", context);
   gf_degrees(CTX(context), edges.rows.data(), edges.size, nullptr, found.data());
   expect(found == counts, "degrees", context);
+  std::vector<int32_t> both = edges.columns;
+  both.insert(both.end(), edges.rows.begin(), edges.rows.end());
+  for (double& count : counts) count = count ? 1 / count : 1;
+  Array inverses(compute(context), context.rows);
+  gf_inverse_counts(CTX(context), both.data(), edges.size, inverses.data());
+  expect(inverses.matches(counts, 1, 0), "inverse counts", context);
   gf_degrees(CTX(context), nullptr, 0, nullptr, found.data());
   expect(found == Values(context.rows), "degrees without edges", context);
 }

@@ -1,7 +1,6 @@
 """A graph for the C++ kernels: its snapshot, and layouts that are built on first use."""
 
 import struct
-import weakref
 from ctypes import byref, c_bool, c_char, c_char_p, c_int64, c_void_p
 
 import torch
@@ -21,6 +20,7 @@ _are_equal = cpp.function("are_equal", c_char_p, c_char_p, *[c_int64] * 3, c_voi
 _build = cpp.function("build_layout", c_void_p, c_void_p, *[c_int64] * 8, c_void_p)
 _free, _count_slots = cpp.function("free_layout", c_void_p), cpp.function("layout_slots", c_void_p)
 _degrees, _arrange = cpp.kernel("degrees"), cpp.kernel("arrange_weights")
+_inverse_counts = cpp.kernel("inverse_counts")
 _EdgeCounts, _pack_strided = c_int64 * 3, struct.Struct("Pqqq").pack
 
 
@@ -40,7 +40,7 @@ def copy_edges(index: Tensor, size: Size | None) -> Structure:
     if num_sources > most_sources or num_targets > most_targets:
         formats.check_ids(index, size)  # raises, and names the id
     size = size or formats.inferred_size(max(num_sources, num_targets), num_edges)
-    if num_loops:
+    if num_loops and size[0] == size[1]:
         loops = edges.new_empty(num_loops, dtype=torch.int64)
         _find_loops(edges.data_ptr(), num_edges, loops.data_ptr())
     return Structure(edges, size, loops)
@@ -54,24 +54,25 @@ def are_equal(a: Tensor, b: Tensor) -> bool:
     return out.value
 
 
-class _Owner:
+class _Handle(c_void_p):
     """Frees a layout as it dies. It is made first, so that Ctrl-C cannot come in between."""
 
-    def __init__(self) -> None:
-        self.handle = c_void_p()
-        weakref.finalize(self, _free, self.handle).atexit = False  # a daemon may be in a kernel
+    free = staticmethod(_free)  # at exit the module may be gone
+
+    def __del__(self) -> None:
+        self.free(self)
 
 
 def build_layout(structure: Structure, transposed: bool, *options: int) -> c_char:
     """The first byte of a `Layout` of csrc/graph/layout.h, which explains the `options`."""
-    num_edges, sources, owner = structure.edges.shape[1], cpp.address(structure.edges), _Owner()
+    num_edges, sources, handle = structure.edges.shape[1], cpp.address(structure.edges), _Handle()
     (S, T), targets = structure.size, sources + 4 * num_edges
     entries = (
         (sources, targets, num_edges, S, T) if transposed else (targets, sources, num_edges, T, S)
     )
-    cpp.check(_build(*entries, *options, torch.get_num_threads(), byref(owner.handle)))
-    layout = c_char.from_address(owner.handle.value or 0)
-    vars(layout)["owner"] = owner
+    cpp.check(_build(*entries, *options, torch.get_num_threads(), byref(handle)))
+    layout = c_char.from_address(handle.value or 0)
+    vars(layout)["handle"] = handle
     return layout
 
 
@@ -120,4 +121,12 @@ def degrees(adjacency: Adjacency) -> Tensor:
     out = _memory.empty(targets, num_targets, dtype=torch.float64)
     dtype = torch.float32 if weight is None else weight.dtype
     _degrees((num_targets, 0), dtype, targets, len(targets), weight, out)
+    return out
+
+
+def inverse_counts(structure: Structure, dtype: torch.dtype) -> Tensor:
+    """[T]: one over each target's count of edges, or 1 if it has none."""
+    edges, num_targets = structure.edges, structure.size[1]
+    out = edges.new_empty(num_targets, dtype=dtype)
+    _inverse_counts((num_targets, 0), dtype, edges, edges.shape[1], out)
     return out

@@ -16,6 +16,7 @@ from .formats import check_counts, check_ids
 from .kernels import graph_kernels
 from .structure import Adjacency, Size, Structure
 
+_FEW_VALUES = 2048  # torch compares so many in the time that a native call takes to start
 _INDEX_DTYPES = set(_checks.INDEX_DTYPES)
 _structures: WeakValueDictionary[Hashable, Structure] = WeakValueDictionary()
 _adjacencies: WeakValueDictionary[Hashable, Adjacency] = WeakValueDictionary()
@@ -43,13 +44,16 @@ def _copy_edges(index: Tensor, size: Size | None) -> Structure:
     is_loop = index[0] == index[1]
     size, (num_loops,) = check_ids(index, size, is_loop.count_nonzero())
     edges = _memory.empty(index, dtype=torch.int32).copy_(index)
-    return Structure(edges, size, _torch.true_positions(is_loop, num_loops) if num_loops else None)
+    has_loops = num_loops and size[0] == size[1]
+    return Structure(edges, size, _torch.true_positions(is_loop, num_loops) if has_loops else None)
 
 
 def matches(snapshot: Tensor | None, x: Tensor) -> bool:
     """Whether x has the values of a snapshot, in whatever dtype. A GPU waits."""
     if snapshot is None or snapshot.shape != x.shape or snapshot.device != x.device:
         return False
+    if x.numel() < _FEW_VALUES:
+        return snapshot.equal(x)
     is_alike = snapshot.dtype == x.dtype or {snapshot.dtype, x.dtype} == _INDEX_DTYPES
     is_simple = is_alike and x.element_size() in (4, 8) and _is_in_memory(x)
     if is_simple and _backends.builder_for(x.device) == "cpp":

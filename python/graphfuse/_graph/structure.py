@@ -22,7 +22,9 @@ class Structure:
     def __init__(self, edges: Tensor, size: Size, loops: Tensor | None = None) -> None:
         self.edges = edges  # int32 [2, E], row 0 the source
         self.size = size
-        self.loops = loops  # if there are any, the ids of the edges from i to i, ascending
+        self.loops = (
+            loops  # if S = T and there are any, the ids of the edges from i to i, ascending
+        )
         self.memo = memo_for(edges, loops)
         # On the CPU, how often 128 bytes have been gathered along every edge: of A, and of its
         # transpose. It tells which further work on the graph would be small beside that.
