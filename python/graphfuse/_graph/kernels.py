@@ -1,7 +1,7 @@
 """What a back end does to build a graph."""
 
 import functools
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -29,3 +29,8 @@ def graph_kernels(backend: str) -> GraphKernels:
     from . import plain
 
     return plain
+
+
+def cpp_kernels() -> Any:
+    """`cpp.py`, which has more than the protocol asks for."""
+    return graph_kernels("cpp")

@@ -4,7 +4,6 @@ An op sees only tensors. Nobody can edit a snapshot, so its address identifies i
 """
 
 from collections.abc import Hashable
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from .. import _backends, _checks, _memory, _torch
 from .._precision import compute_dtype
 from .formats import check_counts, check_ids
-from .kernels import graph_kernels
+from .kernels import cpp_kernels, graph_kernels
 from .structure import Adjacency, Size, Structure
 
 _FEW_VALUES = 2048  # torch compares so many in the time that a native call takes to start
@@ -32,7 +31,7 @@ def take_structure(index: Tensor, size: Size | None) -> Structure:
 
 def _take_structure(index: Tensor, size: Size | None) -> Structure:
     backend = _backends.builder_for(index.device)
-    copy = _cpp().copy_edges if backend == "cpp" and _is_in_memory(index) else _copy_edges
+    copy = cpp_kernels().copy_edges if backend == "cpp" and _is_in_memory(index) else _copy_edges
     structure = copy(index, size)
     _structures[_identity(structure.edges), structure.size] = structure
     graph_kernels(backend).prepare(structure)
@@ -57,17 +56,13 @@ def matches(snapshot: Tensor | None, x: Tensor) -> bool:
     is_alike = snapshot.dtype == x.dtype or {snapshot.dtype, x.dtype} == _INDEX_DTYPES
     is_simple = is_alike and x.element_size() in (4, 8) and _is_in_memory(x)
     if is_simple and _backends.builder_for(x.device) == "cpp":
-        return _cpp().are_equal(snapshot, x)
+        return cpp_kernels().are_equal(snapshot, x)
     return snapshot.equal(x)
 
 
 def _is_in_memory(x: Tensor) -> bool:
     """Whether x is just what lies at its address, and no tracer expects to see it being read."""
     return not _torch.needs_dispatcher((x,), (0,)) and not x.is_neg() and x.data_ptr() != 0
-
-
-def _cpp() -> Any:
-    return graph_kernels("cpp")
 
 
 def take_weight(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._graph.kernels import graph_kernels
+from ..._graph.kernels import cpp_kernels, graph_kernels
 from ..._graph.structure import Adjacency, Structure
 from ..._memory import empty
 from ..._precision import compute_dtype
@@ -60,6 +60,8 @@ def inverse_counts(
     """[T]: one over each target's count of edges in all the structures, or 1 if it has none."""
 
     def build() -> Tensor:
+        if backend == "cpp" and not others:  # a small block would notice the torch ops below
+            return cpp_kernels().inverse_counts(first, dtype)
         degrees = graph_kernels(backend).degrees
         counts = degrees(Adjacency.of(first))
         for other in others:
