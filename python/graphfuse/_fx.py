@@ -1,6 +1,7 @@
 """`torch.fx.symbolic_trace` records a call of a function or a module as one node."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -29,6 +30,13 @@ def leaf(function: Callable[P, T]) -> Callable[P, T]:
 
 def record(tracer: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What `leaf` does, for a function that cannot be wrapped."""
+    if type(tracer).__module__ == "torch_geometric.nn.fx":
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        if any(isinstance(given.get(name), Proxy) for name in ("graph", "adjacency")):
+            raise TypeError(
+                f"to_hetero would not sum the results of {function.__name__} over the relations; "
+                "call it inside a MessagePassing layer, or use one from graphfuse.pyg"
+            )
     kind, target = "call_function", function
     if args and isinstance(module := args[0], nn.Module):
         if module is tracer.root:  # no node can name the root

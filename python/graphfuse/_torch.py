@@ -137,12 +137,16 @@ def has_own_ops(x: Any) -> bool:
 
 def has_global_hooks() -> bool:
     """Whether every module's calls are hooked."""
-    return any(len(hooks) for hooks in _GLOBAL_HOOKS)
+    return any(map(len, _GLOBAL_HOOKS))
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    kinds = ("forward_pre", "forward", "backward_pre", "backward")
-    return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds)
+    return bool(
+        getattr(module, "_forward_pre_hooks", True)
+        or getattr(module, "_forward_hooks", True)
+        or getattr(module, "_backward_pre_hooks", True)
+        or getattr(module, "_backward_hooks", True)
+    )
 
 
 # These two are `torch.compiler.assume_constant_result` and `torch.compiler.disable`, without the

@@ -11,6 +11,10 @@ from torch.fx import symbolic_trace
 import graphfuse as gf
 from support import assert_close, random_edges
 
+# fx itself cannot trace the `arange` of one case, nor on an old torch the `stack` of the other.
+TRACEABLE = {name: call for name, call in CALLS.items() if "batch" not in name}
+TRACEABLE["node_stats"] = lambda lib, x, graph: lib.node_stats(x)[1]
+
 
 def test_the_modules_are_leaves():
     model, x = Model(), sample()
@@ -22,12 +26,20 @@ def test_the_modules_are_leaves():
 
 
 @pytest.mark.parametrize("lib", [gf, gf.reference], ids=["fused", "reference"])
-@pytest.mark.parametrize("name", [name for name in CALLS if "batch" not in name])
+@pytest.mark.parametrize("name", TRACEABLE)
 def test_a_function_traces_with_the_graph_as_an_input_or_a_constant(lib, name):
-    call, x, graph = CALLS[name], sample(), gf.Graph(random_edges(N, E), num_nodes=N)
+    call, x, graph = TRACEABLE[name], sample(), gf.Graph(random_edges(N, E), num_nodes=N)
     expected = call(lib, x, graph)
     assert_close(symbolic_trace(lambda x, graph: call(lib, x, graph))(x, graph), expected)
     assert_close(copy.deepcopy(symbolic_trace(lambda x: call(lib, x, graph)))(x), expected)
+
+
+def test_new_weights_for_a_constant_graph():
+    def run(x, weight):
+        return gf.propagate(x, graph.with_weights(weight))
+
+    graph, inputs = gf.Graph(random_edges(N, E), num_nodes=N), (sample(), weights())
+    assert_same_with_gradients(symbolic_trace(run)(*inputs), run(*inputs), inputs)
 
 
 def test_a_module_traces_as_the_root():

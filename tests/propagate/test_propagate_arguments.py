@@ -100,6 +100,13 @@ def test_a_pyg_batch_without_batch_warns_where_that_matters(lib):
     lib.gcn_plus_resnorm(alone.x, alone, K=1)
 
 
+@each_library
+def test_batch_size_without_batch_warns(lib):
+    lib.resnorm(features(2, N, D), None, 2)
+    with pytest.warns(UserWarning, match="batch_size has no effect"):
+        lib.gcn_plus(features(N, D), EDGES, K=1, batch_size=2)
+
+
 class Holder(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()
@@ -130,6 +137,13 @@ def test_to_hetero_is_refused_unless_a_pyg_layer_holds_it():
     metadata, layer = (["v"], list(relations)), gf.FusedGCNPlus(1)
     with pytest.raises(TypeError, match=r"graphfuse\.pyg\.APPNP"):
         to_hetero(Holder(layer), metadata)
+
+    class Function(torch.nn.Module):
+        def forward(self, x, edge_index):
+            return gf.propagate(x, edge_index)
+
+    with pytest.raises(TypeError, match="results of propagate over the relations"):
+        to_hetero(Function(), metadata)
     out = to_hetero(Holder(Conv(layer)), metadata)({"v": x}, relations)
     assert_close(out["v"], layer(x, EDGES) + layer(x, EDGES.flip(0)))
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _backends, _checks, _fork, _torch
+from .. import _backends, _checks, _fork, _fx, _torch
 from .._public import check_format, public
 from . import formats, learnt, snapshots
 from .normalization import UNSTATED_LOOPS, UNSTATED_SYM, Rule, normalize, read_options
@@ -114,6 +114,7 @@ class Graph:
     def self_loops(self) -> bool:
         return self._rule.loops != "none"
 
+    @_fx.leaf
     def with_weights(self, edge_weight: Tensor) -> Graph:
         """The same structure and layout with other weights [E], in the original edge order."""
         if self._as_stored is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _axes, _checks, _torch
+from .._advice import warn_once
 from .memo import Memo, memo_for
 
 
@@ -33,6 +34,8 @@ def graphs_of(x: Tensor, batch: Tensor | None, batch_size: int | None) -> tuple[
     So ids that may far outnumber the nodes give way to their ranks, which need no wait for a GPU.
     """
     if batch is None:
+        if isinstance(batch_size, int) and _torch.surely(batch_size > math.prod(x.shape[:-2])):
+            warn_once("batch_size has no effect without batch; pass each node's graph as batch")
         return None, 1
     _check_form(x, batch)
     num_nodes = x.shape[-2]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ... import _axes, _checks, _torch
@@ -81,7 +82,8 @@ def filter_of(x: Tensor, coefficients: Any, *, may_wait: bool = False) -> Schedu
         )
     if coefficients.is_complex():
         raise TypeError(f"coefficients must be real, got {coefficients.dtype}")
-    check_steps(shape[0] - 1)
+    if not torch.compiler.is_compiling():  # where K may be a symbol
+        check_steps(shape[0] - 1)
     table = coefficients.to(compute_dtype(x.dtype))
     _checks.features("coefficients", table := table[:, None] if len(shape) == 1 else table)
     if table.is_cpu and not table.requires_grad:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ... import _checks, _torch
+from ... import _checks
 
 REPULSION_HINT = "or pass repulsion = beta * N, in [0, 1)"
 MAX_STEPS = 1_000_000
@@ -49,9 +49,7 @@ class Schedule(NamedTuple):
         check_steps(len(values) - 1)
         if isinstance(values, Tensor):
             values = values.flatten().tolist()
-        elif any(isinstance(value, Tensor) and value.requires_grad for value in values):
-            raise TypeError("coefficients get a gradient only as one tensor; torch.stack them")
-        checked = [_checks.number("coefficients", value) for value in values]
+        checked = [value if type(value) is float else _coefficient(value) for value in values]
         if not checked or not all(-math.inf < value < math.inf for value in checked):
             raise ValueError(f"coefficients must be one or more finite numbers, got {checked}")
         while len(checked) > 1 and checked[-1] == 0:
@@ -74,8 +72,14 @@ class Schedule(NamedTuple):
             raise ValueError(f"beta must be below {bound}, got {self.beta}; {REPULSION_HINT}")
 
 
+def _coefficient(value: Any) -> float:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise TypeError("coefficients get a gradient only as one tensor; torch.stack them")
+    return _checks.number("coefficients", value)
+
+
 def check_steps(K: int) -> int:
-    if _torch.surely(K > MAX_STEPS):
+    if K > MAX_STEPS:
         raise ValueError(f"K, the number of steps, must be at most {MAX_STEPS:,}, got {K:,}")
     return K
 
