@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings(
 class Everything(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        self.filter = torch.nn.Parameter(torch.randn(2, D))
         self.tracking = gf.FusedResNorm(D, activation="gelu", dropout=0.5, track_running_stats=True)
         self.layer = gf.FusedGCNPlus(1, repulsion=0.3, norm=gf.FusedResNorm(), every_step=True)
 
@@ -26,7 +27,7 @@ class Everything(torch.nn.Module):
             gf.dropout(x, training=self.training, activation="elu"),
             self.layer(x, edges, weight, batch),
             gf.gcn_plus_resnorm(heads, edges, K=1, repulsion=0.3, node_dim=0),
-            gf.propagate(x, edges, x[:2].sin(), self_loops=False),
+            gf.propagate(x, edges, self.filter, self_loops=False),
             torch.stack(gf.node_stats(x), 1),
             gf.spmm(edges, x, "mean"),
             gf.spmm(edges, heads, "max", edge_weight=torch.stack([weight, -weight], 1)),
