@@ -8,38 +8,44 @@ namespace graphfuse {
 namespace {
 
 SparseMatrix checked(int64_t rows, int64_t heads, const Layout* layout, const void* weights,
-                     int64_t streams) {
+                     int64_t panel_bytes, int64_t streams) {
   require(layout->num_rows == rows && !layout->renumbered, "the layout does not suit spmm");
   require(heads > 0, "no heads");
-  return {heads, layout, weights, streams != 0};
+  return {heads, layout, weights, panel_bytes, streams != 0};
+}
+
+const Context& wide(const Context& context) {
+  require(context.dtype <= DType::kFloat64, "only a sum takes 16 bits");
+  return context;
 }
 
 }  // namespace
 
 Status gf_spmm_sum(int64_t rows, int64_t width, int64_t mode, int64_t heads, const Layout* layout,
-                   const void* weights, int64_t streams, const void* x, const void* row_scale,
-                   const void* col_scale, void* out) {
+                   const void* weights, int64_t panel_bytes, int64_t streams, const void* x,
+                   const void* row_scale, const void* col_scale, void* out) {
   return guarded(rows, width, mode, [&](const Context& context) {
-    const SparseMatrix matrix = checked(rows, heads, layout, weights, streams);
+    const SparseMatrix matrix = checked(rows, heads, layout, weights, panel_bytes, streams);
     simd::spmm_sum(context, matrix, x, row_scale, col_scale, out);
   });
 }
 
 Status gf_spmm_max(int64_t rows, int64_t width, int64_t mode, int64_t heads, const Layout* layout,
-                   const void* weights, int64_t streams, const void* x, double sign, void* peaks,
-                   void* ties, void* out) {
+                   const void* weights, int64_t panel_bytes, int64_t streams, const void* x,
+                   double sign, void* peaks, void* ties, void* out) {
   return guarded(rows, width, mode, [&](const Context& context) {
-    const SparseMatrix matrix = checked(rows, heads, layout, weights, streams);
-    simd::spmm_max(context, matrix, x, Maxima{sign, peaks, ties}, out);
+    const SparseMatrix matrix = checked(rows, heads, layout, weights, panel_bytes, streams);
+    simd::spmm_max(wide(context), matrix, x, Maxima{sign, peaks, ties}, out);
   });
 }
 
 Status gf_spmm_max_gradient(int64_t rows, int64_t width, int64_t mode, int64_t heads,
-                            const Layout* layout, const void* weights, int64_t streams,
-                            const void* x, double sign, void* peaks, void* shares, void* out) {
+                            const Layout* layout, const void* weights, int64_t panel_bytes,
+                            int64_t streams, const void* x, double sign, void* peaks, void* shares,
+                            void* out) {
   return guarded(rows, width, mode, [&](const Context& context) {
-    const SparseMatrix matrix = checked(rows, heads, layout, weights, streams);
-    simd::spmm_max_gradient(context, matrix, x, Maxima{sign, peaks, shares}, out);
+    const SparseMatrix matrix = checked(rows, heads, layout, weights, panel_bytes, streams);
+    simd::spmm_max_gradient(wide(context), matrix, x, Maxima{sign, peaks, shares}, out);
   });
 }
 
@@ -48,7 +54,7 @@ Status gf_spmm_weight_gradient(int64_t rows, int64_t width, int64_t mode, int64_
                                const void* x, double sign, void* peaks, void* shares, void* out) {
   return guarded(rows, width, mode, [&](const Context& context) {
     const EdgeList edges{heads, sources, targets, weights};
-    simd::spmm_weight_gradient(context, edges, x, Maxima{sign, peaks, shares}, out);
+    simd::spmm_weight_gradient(wide(context), edges, x, Maxima{sign, peaks, shares}, out);
   });
 }
 

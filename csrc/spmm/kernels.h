@@ -10,6 +10,7 @@ struct SparseMatrix {
   int64_t heads;
   const Layout* layout;
   const void* weights;
+  int64_t panel_bytes;
   bool streams;
 };
 

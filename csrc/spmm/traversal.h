@@ -16,6 +16,20 @@
 
 namespace graphfuse::GRAPHFUSE_ISA {
 
+// An array of factors, or ones if it is null. A test for null would double the code of a loop.
+template <class T>
+class Factors {
+ public:
+  explicit Factors(const void* values)
+      : values_(values ? static_cast<const T*>(values) : &kOne), mask_(values ? -1 : 0) {}
+  GRAPHFUSE_INLINE const T& operator[](int64_t index) const { return values_[index & mask_]; }
+
+ private:
+  static constexpr T kOne = 1;
+  const T* values_;
+  int64_t mask_;
+};
+
 template <class T>
 const T* weights_of(const SparseMatrix& matrix, int64_t head) {
   const T* weights = static_cast<const T*>(matrix.weights);
@@ -84,13 +98,13 @@ class RowTraversal {
         for (int i = 0; i < C::kVectors; ++i) Combine::merge(states[i], more[i]);
       }
     } else {
-      const T* const weights = weights_of<T>(matrix_, head);
+      const Factors<T> weights(weights_of<T>(matrix_, head));
       for (int64_t slot = begin; slot < end; ++slot) {
         const int64_t source = columns[slot];
         const int64_t ahead = std::min<int64_t>(columns[slot + kLookahead], num_sources - 1);
         reduction.prefetch_source(ahead, ahead * stride + offset + chunk.first,
                                   C::kVectors * kLanes<T>);
-        const T weight = weights ? weights[slot] : 1;
+        const T weight = weights[slot];
         GRAPHFUSE_UNROLL
         for (int i = 0; i < C::kVectors; ++i) {
           const int64_t at = source * stride + offset + chunk.column(i);
@@ -116,8 +130,8 @@ class RowTraversal {
   const Buffer<State> pieces_;  // [pieces, heads, vectors]
 };
 
-// The most vectors in a row of a packed panel: the two cache lines that blocks are sized for.
-constexpr int kPanelVectors = std::min(2 * kCacheLine / kVectorBytes, 4);
+// The most vectors in a row of a packed panel: with two for each State, half of AVX2's registers.
+constexpr int kPanelVectors = kMaxVectors / 2;
 
 // The hot loop on panels: adds the slots [begin, end) to a row's `totals`.
 template <class Combine, int kVectors, class WeightAt>
@@ -174,18 +188,21 @@ template <class S, class Reduction, class T = Compute<S>>
 void traverse_blocks(const Context& context, const SparseMatrix& matrix,
                      const Reduction& reduction) {
   using Combine = typename Reduction::Combine;
-  constexpr int64_t kColumns = kPanelVectors * kLanes<T>, kAhead = 12;
+  using Source = typename Combine::Source;
+  constexpr int64_t kAhead = 12;  // rows
+  const int64_t most = std::clamp<int64_t>(matrix.panel_bytes / sizeof(Source), 1, kPanelVectors);
   const int64_t width = context.width, stride = matrix.heads * width, rows = context.rows;
   const int64_t num_sources = matrix.layout->num_columns;
-  const Buffer<typename Combine::Source> panel(num_sources * kPanelVectors);
-  const Buffer<typename Combine::State> states(rows * kPanelVectors);
+  const Buffer<Source> panel(num_sources * most);
+  const Buffer<typename Combine::State> states(rows * most);
   for (int64_t head = 0; head < matrix.heads; ++head) {
-    for (int64_t first = 0; first < width; first += kColumns) {
-      const int64_t columns = std::min(kColumns, width - first), offset = head * width + first;
+    for (int64_t first = 0; first < width; first += most * kLanes<T>) {
+      const int64_t columns = std::min(most * kLanes<T>, width - first),
+                    offset = head * width + first;
       const int64_t vectors = ceil_div(columns, kLanes<T>);
       // Calls visit(node, its vector's index in the panel, at, lanes), and ahead(node, at) earlier.
       const auto over = [&](int64_t nodes, const auto& ahead, const auto& visit) {
-        parallel_ranges(nodes, rows_per_task(kColumns), context.threads,
+        parallel_ranges(nodes, rows_per_task(columns), context.threads,
                         [&](int64_t begin, int64_t end) {
                           for (int64_t node = begin; node < end; ++node) {
                             if (node + kAhead < end)

@@ -42,7 +42,7 @@ class Problem {
     });
     Array x(context_.dtype, x_), out(context_.dtype, expected.size()), weights = arranged(layout_);
     Array rows(compute(context_), row_scale), columns(compute(context_), col_scale);
-    gf_spmm_sum(CTX(context_), heads_, layout_, weights.data(), 1, x.data(), rows.data(),
+    gf_spmm_sum(CTX(context_), heads_, layout_, weights.data(), 512, 1, x.data(), rows.data(),
                 columns.data(), out.data());
     expect(out.matches(expected, stride_), "spmm's sum", context_);
   }
@@ -64,14 +64,14 @@ class Problem {
     const DType wide = compute(context_);
     Array x(context_.dtype, x_), out(context_.dtype, expected.size()), weights = arranged(layout_);
     Array kept(wide, peaks.size()), counts(wide, ties.size()), shares(wide, grad_);
-    gf_spmm_max(CTX(context_), heads_, layout_, weights.data(), 1, x.data(), sign, kept.data(),
+    gf_spmm_max(CTX(context_), heads_, layout_, weights.data(), 512, 1, x.data(), sign, kept.data(),
                 counts.data(), out.data());
     expect(out.matches(expected, 1) && counts.matches(ties, 1), "spmm's maximum", context_);
 
     out = Array(context_.dtype, x_.size());
     weights = arranged(transpose_);
-    gf_spmm_max_gradient(CTX(by_source_), heads_, transpose_, weights.data(), 0, x.data(), sign,
-                         kept.data(), shares.data(), out.data());
+    gf_spmm_max_gradient(CTX(by_source_), heads_, transpose_, weights.data(), 128, 0, x.data(),
+                         sign, kept.data(), shares.data(), out.data());
     expect(out.matches(d_x, stride_), "a maximum's gradient", context_);
 
     out = Array(wide, d_weights.size());
@@ -83,7 +83,7 @@ class Problem {
   }
 
   Status sum_with_the_wrong_layout() const {
-    return gf_spmm_sum(CTX(context_), 1, transpose_, nullptr, 0, nullptr, nullptr, nullptr,
+    return gf_spmm_sum(CTX(context_), 1, transpose_, nullptr, 128, 0, nullptr, nullptr, nullptr,
                        nullptr);
   }
 
@@ -124,7 +124,7 @@ void check_reductions(const Context& context) {
     for (const int64_t edges : {0, 1200}) {
       const Problem problem(context, sources, edges, draw_below(3), block_rows);
       problem.check_sum();
-      problem.check_maximum(draw_below(2) ? 1 : -1);
+      if (context.dtype == compute(context)) problem.check_maximum(draw_below(2) ? 1 : -1);
     }
   }
 }
@@ -135,6 +135,11 @@ void check_tiny(const Context& context) {
   problem.check_maximum(1);
   expect(problem.sum_with_the_wrong_layout() == kInvalidArgument, "layout of another size",
          context);
+  Context half = context;
+  half.dtype = DType::kFloat16;
+  expect(gf_spmm_weight_gradient(CTX(half), 1, nullptr, nullptr, nullptr, nullptr, 1, nullptr,
+                                 nullptr, nullptr) == kInvalidArgument,
+         "16 bits", context);
 }
 
 [[maybe_unused]] const bool kAdded[] = {add_check(check_reductions), add_tiny_check(check_tiny)};

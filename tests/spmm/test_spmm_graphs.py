@@ -15,7 +15,7 @@ EDGES = block().unique(dim=1).contiguous()
 
 
 def matrix_of(values):
-    return torch.sparse_coo_tensor(EDGES.flip(0), values, (T, S))
+    return torch.sparse_coo_tensor(EDGES.flip(0), values, (T, S), check_invariants=True)
 
 
 def scipy_matrix(values):

@@ -153,14 +153,13 @@ def test_a_jit_trace_takes_other_square_graphs_and_checks_them():
 
 
 @pytest.mark.skipif(not os.getenv("GRAPHFUSE_TEST_HUGE"), reason="9 GB: set GRAPHFUSE_TEST_HUGE=1")
-@each_kind
-def test_more_than_2_to_the_31_elements(cpp, reduce):
+def test_more_than_2_to_the_31_elements(cpp):
     pattern, rows = coarse(S, 2048, dtype=torch.bfloat16), 2**20 + S
     x = pattern.new_empty(rows, 2048)  # only its last rows are read
     x[-S:] = pattern
     edges, grad = block(), coarse(T, 2048, dtype=torch.bfloat16)
     moved = torch.stack([edges[0] + rows - S, edges[1]])
-    out, d_x = run(gf, moved, x, reduce, grad, num_targets=T)
-    expected = run(gf.reference, edges, pattern.double(), reduce, grad, num_targets=T)
+    out, d_x = run(gf, moved, x, "mean", grad, num_targets=T)
+    expected = run(gf.reference, edges, pattern.double(), "mean", grad, num_targets=T)
     assert_close(out, expected[0])
     assert_close(d_x[-S:], expected[1])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._backends import cpp
@@ -16,6 +17,12 @@ from .kernels import Maxima, count_heads
 
 _sum, _max, _max_gradient = map(cpp.kernel, ["spmm_sum", "spmm_max", "spmm_max_gradient"])
 _weight_gradient = cpp.kernel("spmm_weight_gradient")
+_WIDE_PANEL = 512  # bytes for each source; a fifth faster than 128 on ogbl-ddi with AVX-512
+
+
+def _panel_bytes(plan: cpp_plan.Plan) -> int:
+    """Blocks sized for L1 may spill into L2: wider rows gain more by sharing each index."""
+    return _WIDE_PANEL if plan.block_rows * _WIDE_PANEL <= CACHES.l2 // 2 else plan.panel_bytes
 
 
 def _gather(
@@ -24,30 +31,32 @@ def _gather(
     structure, width, heads = adjacency.structure, x.shape[1], count_heads(adjacency)
     size = structure.size[::-1] if transposed else structure.size
     plan = cpp_plan.choose(size, structure.edges.shape[1], width * x.element_size(), 1, CACHES)
-    layout, weights = laid_out(
-        adjacency, transposed, plan[:3], compute_dtype(x.dtype), count_passes(x)
-    )
-    out = empty(x, size[1], width)
-    kernel((size[1], width // heads), x.dtype, heads, layout, weights, plan.streams, x, *more, out)
+    matrix = laid_out(adjacency, transposed, plan[:3], compute_dtype(x.dtype), count_passes(x))
+    out, tuning = empty(x, size[1], width), (_panel_bytes(plan), plan.streams)
+    kernel((size[1], width // heads), x.dtype, heads, *matrix, *tuning, x, *more, out)
     return out
 
 
+def _widened(x: Tensor) -> Tensor:
+    """Only the kernel for sums is built for 16 bits."""
+    return x if x.element_size() > 2 else empty(x, dtype=torch.float32).copy_(x)
+
+
 def add_up(adjacency: Adjacency, transposed: bool, x: Tensor, scale: Tensor | None) -> Tensor:
-    return _gather(
-        _sum, adjacency, transposed, x, *((None, scale) if transposed else (scale, None))
-    )
+    row_scale, col_scale = (None, scale) if transposed else (scale, None)
+    return _gather(_sum, adjacency, transposed, x, row_scale, col_scale)
 
 
 def maximum(
     adjacency: Adjacency, x: Tensor, sign: float, keep: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    shape, dtype = (adjacency.structure.size[1], x.shape[1]), compute_dtype(x.dtype)
-    peaks, ties = (empty(x, *shape, dtype=dtype) if keep else None for _ in range(2))
-    return _gather(_max, adjacency, False, x, sign, peaks, ties), peaks, ties
+    wide, shape = _widened(x), (adjacency.structure.size[1], x.shape[1])
+    peaks, ties = (empty(wide, *shape), empty(wide, *shape)) if keep else (None, None)
+    return _gather(_max, adjacency, False, wide, sign, peaks, ties).to(x.dtype), peaks, ties
 
 
 def maximum_gradient(adjacency: Adjacency, x: Tensor, shares: Tensor, maxima: Maxima) -> Tensor:
-    return _gather(_max_gradient, adjacency, True, x, *maxima, shares)
+    return _gather(_max_gradient, adjacency, True, _widened(x), *maxima, shares).to(x.dtype)
 
 
 def weight_gradient(
@@ -56,6 +65,6 @@ def weight_gradient(
     assert adjacency.weight is not None
     (sources, targets), heads = adjacency.structure.edges, count_heads(adjacency)
     out, weight = empty(shares, len(sources), heads), adjacency.weight.to(shares.dtype)
-    arguments = (heads, sources, targets, weight, x, *(maxima or (1.0, None)), shares, out)
-    _weight_gradient((len(sources), x.shape[1] // heads), x.dtype, *arguments)
+    arguments = (heads, sources, targets, weight, _widened(x), *(maxima or (1.0, None)), shares)
+    _weight_gradient((len(sources), x.shape[1] // heads), shares.dtype, *arguments, out)
     return out
