@@ -80,6 +80,7 @@ def any_tuned_path(backend, draw):
     )
     with (
         mock.patch.object(plan, "choose", lambda n, e, b, k, c: chosen._replace(renumber=k > 1)),
+        mock.patch("graphfuse._graph.cpp.PASSES_BEFORE_CLUSTERING", 0),
         mock.patch.object(cpp, "isa", draw(st.integers(0, len(cpp.SUPPORTED_ISAS) - 1))),
     ):
         yield

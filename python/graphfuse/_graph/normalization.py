@@ -1,5 +1,6 @@
 """Self loops and degrees: P = diag(row_scale) (A + diag(loops)) diag(col_scale)."""
 
+from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -33,18 +34,18 @@ class Rule(NamedTuple):
         return Rule(normalization, "missing" if self_loops else "none")
 
 
-class _Unstated:
+class _Unstated(Enum):  # Dynamo can trace an Enum as a default, but no other object
     """A default that can be told from the same value given by name. A signature shows the value."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    SYM = "sym"
+    LOOPS = True
 
     def __repr__(self) -> str:
         return repr(self.value)
 
 
-UNSTATED_SYM: Any = _Unstated("sym")
-UNSTATED_LOOPS: Any = _Unstated(True)
+UNSTATED_SYM: Any = _Unstated.SYM
+UNSTATED_LOOPS: Any = _Unstated.LOOPS
 
 
 def read_options(normalization: Any, self_loops: Any) -> tuple[str | None, bool, str]:
