@@ -41,7 +41,7 @@ def warn_of_heads(x: Tensor, node_dim: int, batch: Tensor | None) -> None:
     if x.dim() == 2 or node_dim != -2 or batch is not None:
         return
     nodes, heads = x.shape[-3:-1]
-    if _torch.surely(heads <= _MOST_HEADS) and _torch.surely(nodes > 4 * heads):
+    if _torch.surely(heads <= _MOST_HEADS) and heads != 0 and _torch.surely(nodes > 4 * heads):
         warn_once(
             "x looks like a multi-head layer's [N, H, C], but by default the axis before the last "
             "holds the nodes, so each node is normalised as a graph of its own; pass "

@@ -64,6 +64,7 @@ def test_other_shapes_and_a_named_axis_get_none():
         warnings.simplefilter("error")
         gf.resnorm(features(1000, 100, 2))
         gf.resnorm(features(3, 4, 2))
+        gf.resnorm(features(3, 0, 2))
         gf.resnorm(features(100, 4, 2), node_dim=1)
 
 
