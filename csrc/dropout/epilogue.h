@@ -1,35 +1,28 @@
-// An Epilogue on one vector, for any pass to call. `at` is the index of the first lane among all
-// the elements of the tensor. A *.simd.cpp file includes dropout/api.h ahead of this header.
+// An Epilogue on vectors, for any pass to call. A *.simd.cpp file includes dropout/api.h first.
 #pragma once
 
 #include "core/math.h"
 
 namespace graphfuse::GRAPHFUSE_ISA {
 
-// The hash of python/graphfuse/_ops/dropout/mask.py.
+// The hash of python/graphfuse/_ops/dropout/mask.py, for consecutive elements whose indices have
+// the same high word.
 template <class T>
-class DropoutMask {
+class MaskStream {
  public:
-  DropoutMask(int64_t seed, double p)
-      : offset_(seed),
-        key_(seed >> 32),
-        threshold_(std::min<int64_t>(p * 0x1p32, UINT32_MAX) + INT32_MIN),
-        scale_(p < 1 ? 1 / (1 - p) : 0) {}
+  GRAPHFUSE_INLINE MaskStream(int64_t seed, int64_t first)
+      : key_(Bits{} + static_cast<uint32_t>((seed >> 32) + (first >> 32) * kStride)) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) counter_[lane] = lane * kStride;
+    counter_ += static_cast<uint32_t>(first) * kStride + static_cast<uint32_t>(seed);
+  }
 
-  // 0 for an element that is dropped, else 1 / (1 - p).
-  GRAPHFUSE_INLINE Vec<T> factors(int64_t at) const {
-    const uint32_t low = at, key = key_ + static_cast<uint32_t>(at >> 32) * kStride;
-    Bits lane, keys = Bits{} + key;
-    for (int i = 0; i < kLanes<T>; ++i) lane[i] = i;
-    if (__builtin_expect(low > UINT32_MAX - kLanes<T>, 0)) {  // some lanes carry into the high word
-      keys = lane + low < low ? keys + kStride : keys;
-    }
-    Bits bits = lane * kStride + (low * kStride + offset_);
-    bits = (bits ^ (bits >> 16) ^ keys) * 0x21F0AAADu;
+  // All ones in the lanes of the next vector that are dropped.
+  GRAPHFUSE_INLINE auto next(int32_t threshold) {
+    Bits bits = (counter_ ^ (counter_ >> 16) ^ key_) * 0x21F0AAADu;
     bits = (bits ^ (bits >> 15)) * 0x735A2D97u;
     bits = (bits ^ (bits >> 15)) * 0x31848BABu;
-    const auto is_kept = bit_cast<SignedBits>(bits) >= threshold_;
-    return __builtin_convertvector(is_kept, decltype(Vec<T>{} < 0)) ? splat(scale_) : Vec<T>{};
+    counter_ += kLanes<T> * kStride;
+    return __builtin_convertvector(bit_cast<SignedBits>(bits), decltype(Vec<T>{} < 0)) < threshold;
   }
 
  private:
@@ -37,26 +30,48 @@ class DropoutMask {
   using SignedBits = typename VectorOf<int32_t, 4 * kLanes<T>>::Type;
   static constexpr uint32_t kStride = 0x61C88647;
 
-  uint32_t offset_, key_;
-  int32_t threshold_;
-  T scale_;
+  Bits key_, counter_{};
 };
 
-// The activation is chosen at run time: the branch is always predicted, and the passes wait for
-// memory anyway. Comparisons are written so that a NaN goes where it does in torch.
+// Dropout is a product, so that it hides no NaN, and comparisons are written so that a NaN goes
+// where it does in torch. The activation is chosen at run time, by branches that are always
+// predicted: five copies of every pass would take long to compile.
 template <class T>
 class VectorEpilogue {
  public:
   explicit VectorEpilogue(const Epilogue& epilogue)
       : activation_(epilogue.activation),
         drops_(epilogue.seed),
-        mask_(drops_ ? *epilogue.seed : 0, epilogue.p) {}
+        seed_(drops_ ? *epilogue.seed : 0),
+        threshold_(std::min<int64_t>(epilogue.p * 0x1p32, UINT32_MAX) + INT32_MIN),
+        kept_scale_(epilogue.p < 1 ? 1 / (1 - epilogue.p) : 0) {}
 
-  GRAPHFUSE_INLINE Vec<T> operator()(Vec<T> x, int64_t at) const { return drop(activate(x), at); }
+  // Calls visit(at, lanes, factors) for each vector of the elements in [begin, end). A factor is 0
+  // for an element that is dropped, else 1 / (1 - p).
+  template <class Visit>
+  GRAPHFUSE_INLINE void for_each_vector_of(int64_t begin, int64_t end, const Visit& visit) const {
+    while (begin < end) {
+      const int64_t stop = std::min(end, (begin | UINT32_MAX) + 1);
+      MaskStream<T> mask(seed_, begin);
+      for_each_vector<T>(stop - begin, [&](int64_t offset, auto lanes) GRAPHFUSE_INLINE_LAMBDA {
+        Vec<T> factors = splat(T{1});
+        if (drops_) factors = mask.next(threshold_) ? Vec<T>{} : splat(kept_scale_);
+        visit(begin + offset, lanes, factors);
+      });
+      begin = stop;
+    }
+  }
 
-  // The gradient in x, from that in the result.
-  GRAPHFUSE_INLINE Vec<T> gradient(Vec<T> grad, Vec<T> x, int64_t at) const {
-    grad = drop(grad, at);
+  GRAPHFUSE_INLINE Vec<T> activate(Vec<T> x) const {
+    if (activation_ == Activation::kRelu) return x < 0 ? Vec<T>{} : x;
+    if (activation_ == Activation::kNone) return x;
+    if (activation_ == Activation::kLeakyRelu) return x > 0 ? x : x * kLeak;
+    if (activation_ == Activation::kElu) return x > 0 ? x : expm1_of_negative(x);
+    return x * normal_cdf(x, bell_of(x));
+  }
+
+  // The gradient in x, from that in activate(x).
+  GRAPHFUSE_INLINE Vec<T> gradient(Vec<T> grad, Vec<T> x) const {
     if (activation_ == Activation::kRelu) return x <= 0 ? Vec<T>{} : grad;
     if (activation_ == Activation::kNone) return grad;
     if (activation_ == Activation::kLeakyRelu) return x > 0 ? grad : grad * kLeak;
@@ -70,22 +85,11 @@ class VectorEpilogue {
 
   static GRAPHFUSE_INLINE Vec<T> bell_of(Vec<T> x) { return exp_of_negative(x * x * T{-0.5}); }
 
-  GRAPHFUSE_INLINE Vec<T> activate(Vec<T> x) const {
-    if (activation_ == Activation::kRelu) return x < 0 ? Vec<T>{} : x;
-    if (activation_ == Activation::kNone) return x;
-    if (activation_ == Activation::kLeakyRelu) return x > 0 ? x : x * kLeak;
-    if (activation_ == Activation::kElu) return x > 0 ? x : expm1_of_negative(x);
-    return x * normal_cdf(x, bell_of(x));
-  }
-
-  // A product, so that dropout hides no NaN.
-  GRAPHFUSE_INLINE Vec<T> drop(Vec<T> x, int64_t at) const {
-    return drops_ ? x * mask_.factors(at) : x;
-  }
-
   Activation activation_;
   bool drops_;
-  DropoutMask<T> mask_;
+  int64_t seed_;
+  int32_t threshold_;
+  T kept_scale_;
 };
 
 }  // namespace graphfuse::GRAPHFUSE_ISA

@@ -12,17 +12,15 @@ void dropout(const Context& context, const Epilogue& settings, int64_t first, co
              const void* grad, void* out) {
   const auto task = [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     const VectorEpilogue<T> epilogue(settings);
-    const S* from = static_cast<const S*>(x) + begin;
-    const S* incoming = grad ? static_cast<const S*>(grad) + begin : nullptr;
-    S* to = static_cast<S*>(out) + begin;
-    const int64_t start = first + begin;
-    for_each_vector<S>(end - begin, [&](int64_t at, auto lanes) {
-      const Vec<T> value = load(from + at, lanes);
-      store(to + at,
-            incoming ? epilogue.gradient(load(incoming + at, lanes), value, start + at)
-                     : epilogue(value, start + at),
-            lanes);
-    });
+    const auto visit = [=](int64_t index, auto lanes, Vec<T> factors) {
+      const int64_t at = index - first;
+      Vec<T> value = load(static_cast<const S*>(x) + at, lanes);
+      value =
+          grad ? epilogue.gradient(load(static_cast<const S*>(grad) + at, lanes) * factors, value)
+               : epilogue.activate(value) * factors;
+      store(static_cast<S*>(out) + at, value, lanes);
+    };
+    epilogue.for_each_vector_of(first + begin, first + end, visit);
   };
   parallel_ranges(context.rows * context.width, kElementsPerTask, context.threads, task);
 }

@@ -13,10 +13,11 @@ void apply_with(const Context& context, const NormWithEpilogue& norm, void* out)
   const S* x = static_cast<const S*>(norm.x);
   for_each_row(context, [=](int64_t row, int64_t start) {
     const auto map = RowMap<T>::of(norm.affine, context.rows, row);
-    for_each_vector<S>(context.width, [&](int64_t column, auto lanes) {
-      const int64_t at = start + column;
-      store(static_cast<S*>(out) + at, epilogue(map(load(x + at, lanes)), at), lanes);
-    });
+    epilogue.for_each_vector_of(
+        start, start + context.width, [&](int64_t at, auto lanes, Vec<T> factors) {
+          store(static_cast<S*>(out) + at, epilogue.activate(map(load(x + at, lanes))) * factors,
+                lanes);
+        });
   });
 }
 
@@ -29,15 +30,15 @@ void row_dots_with(const Context& context, const NormWithEpilogue& norm, const v
     const auto map = RowMap<T>::of(norm.affine, context.rows, row);
     const T mean = static_cast<const T*>(means)[row];
     Vec<T> sums[3] = {};
-    for_each_vector<S>(context.width, [&](int64_t column, auto lanes) {
-      const int64_t at = start + column;
-      const Vec<T> value = load(x + at, lanes), centered = keep(value - mean, lanes);
-      const Vec<T> passed =
-          keep(epilogue.gradient(load(incoming + at, lanes), map(value), at), lanes);
-      sums[0] += passed;
-      sums[1] += passed * centered;
-      sums[2] += centered;
-    });
+    epilogue.for_each_vector_of(
+        start, start + context.width, [&](int64_t at, auto lanes, Vec<T> factors) {
+          const Vec<T> value = load(x + at, lanes), centered = keep(value - mean, lanes);
+          const Vec<T> passed =
+              keep(epilogue.gradient(load(incoming + at, lanes) * factors, map(value)), lanes);
+          sums[0] += passed;
+          sums[1] += passed * centered;
+          sums[2] += centered;
+        });
     GRAPHFUSE_UNROLL
     for (int i = 0; i < 3; ++i) static_cast<T*>(out)[i * context.rows + row] = sum_lanes(sums[i]);
   });
@@ -51,12 +52,12 @@ void gradient_with(const Context& context, const NormWithEpilogue& norm, const v
   for_each_row(context, [=](int64_t row, int64_t start) {
     const auto map = RowMap<T>::of(norm.affine, context.rows, row);
     const auto rest = RowMap<T>::of(through_stats, context.rows, row);
-    for_each_vector<S>(context.width, [&](int64_t column, auto lanes) {
-      const int64_t at = start + column;
-      const Vec<T> value = load(x + at, lanes);
-      const Vec<T> passed = epilogue.gradient(load(incoming + at, lanes), map(value), at);
-      store(static_cast<S*>(out) + at, mul_add(passed, splat(map.scale), rest(value)), lanes);
-    });
+    epilogue.for_each_vector_of(
+        start, start + context.width, [&](int64_t at, auto lanes, Vec<T> factors) {
+          const Vec<T> value = load(x + at, lanes);
+          const Vec<T> passed = epilogue.gradient(load(incoming + at, lanes) * factors, map(value));
+          store(static_cast<S*>(out) + at, mul_add(passed, splat(map.scale), rest(value)), lanes);
+        });
   });
 }
 
