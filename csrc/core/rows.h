@@ -109,4 +109,12 @@ GRAPHFUSE_INLINE void prefetch_ahead(const S* row, int64_t width) {
            std::min<int64_t>(width * sizeof(S), kAheadBytes));
 }
 
+// `load`, for a pass that reads a matrix from end to end. Alone, the hardware prefetcher stops at
+// every 4 KB, which on Intel's server cores costs a fifth of the time.
+template <class S, class Lanes>
+GRAPHFUSE_INLINE Vec<S> load_in_order(const S* from, Lanes lanes) {
+  prefetch_ahead(from, 1);
+  return load(from, lanes);
+}
+
 }  // namespace graphfuse::GRAPHFUSE_ISA

@@ -1,6 +1,7 @@
 // Activation and dropout, or their gradient, in one pass over the elements.
 #include "dropout/kernels.h"
 
+#include "core/rows.h"
 #include "dropout/epilogue.h"
 
 namespace graphfuse::GRAPHFUSE_ISA {
@@ -14,10 +15,10 @@ void dropout(const Context& context, const Epilogue& settings, int64_t first, co
     const VectorEpilogue<T> epilogue(settings);
     const auto visit = [=](int64_t index, auto lanes, Vec<T> factors) {
       const int64_t at = index - first;
-      Vec<T> value = load(static_cast<const S*>(x) + at, lanes);
-      value =
-          grad ? epilogue.gradient(load(static_cast<const S*>(grad) + at, lanes) * factors, value)
-               : epilogue.activate(value) * factors;
+      Vec<T> value = load_in_order(static_cast<const S*>(x) + at, lanes);
+      value = grad ? epilogue.gradient(
+                         load_in_order(static_cast<const S*>(grad) + at, lanes) * factors, value)
+                   : epilogue.activate(value) * factors;
       store(static_cast<S*>(out) + at, value, lanes);
     };
     epilogue.for_each_vector_of(first + begin, first + end, visit);

@@ -15,8 +15,8 @@ void apply_with(const Context& context, const NormWithEpilogue& norm, void* out)
     const auto map = RowMap<T>::of(norm.affine, context.rows, row);
     epilogue.for_each_vector_of(
         start, start + context.width, [&](int64_t at, auto lanes, Vec<T> factors) {
-          store(static_cast<S*>(out) + at, epilogue.activate(map(load(x + at, lanes))) * factors,
-                lanes);
+          store(static_cast<S*>(out) + at,
+                epilogue.activate(map(load_in_order(x + at, lanes))) * factors, lanes);
         });
   });
 }
@@ -32,9 +32,9 @@ void row_dots_with(const Context& context, const NormWithEpilogue& norm, const v
     Vec<T> sums[3] = {};
     epilogue.for_each_vector_of(
         start, start + context.width, [&](int64_t at, auto lanes, Vec<T> factors) {
-          const Vec<T> value = load(x + at, lanes), centered = keep(value - mean, lanes);
-          const Vec<T> passed =
-              keep(epilogue.gradient(load(incoming + at, lanes) * factors, map(value)), lanes);
+          const Vec<T> value = load_in_order(x + at, lanes), centered = keep(value - mean, lanes);
+          const Vec<T> passed = keep(
+              epilogue.gradient(load_in_order(incoming + at, lanes) * factors, map(value)), lanes);
           sums[0] += passed;
           sums[1] += passed * centered;
           sums[2] += centered;
@@ -54,8 +54,9 @@ void gradient_with(const Context& context, const NormWithEpilogue& norm, const v
     const auto rest = RowMap<T>::of(through_stats, context.rows, row);
     epilogue.for_each_vector_of(
         start, start + context.width, [&](int64_t at, auto lanes, Vec<T> factors) {
-          const Vec<T> value = load(x + at, lanes);
-          const Vec<T> passed = epilogue.gradient(load(incoming + at, lanes) * factors, map(value));
+          const Vec<T> value = load_in_order(x + at, lanes);
+          const Vec<T> passed =
+              epilogue.gradient(load_in_order(incoming + at, lanes) * factors, map(value));
           store(static_cast<S*>(out) + at, mul_add(passed, splat(map.scale), rest(value)), lanes);
         });
   });

@@ -18,6 +18,8 @@ template <class S, class T = Compute<S>>
 void row_dots(const Context& context, const void* grad, const void* x, const void* mean,
               void* out) {
   for_each_row(context, [=](int64_t row, int64_t start) {
+    prefetch_ahead(static_cast<const S*>(grad) + start, context.width);
+    prefetch_ahead(static_cast<const S*>(x) + start, context.width);
     row_dot(static_cast<const S*>(grad) + start, static_cast<const S*>(x) + start,
             static_cast<const T*>(mean)[row], context.width, static_cast<T*>(out) + row,
             context.rows);
@@ -34,8 +36,8 @@ void affine(const Context& context, const Affine& args) {
     const Vec<T> grad_scale = splat(grad ? static_cast<const T*>(args.grad_scale)[row] : 0);
     for_each_vector<S>(context.width, [&](int64_t column, auto lanes) {
       const int64_t at = start + column;
-      Vec<T> value = map(load(x + at, lanes));
-      if (grad) value = mul_add(load(grad + at, lanes), grad_scale, value);
+      Vec<T> value = map(load_in_order(x + at, lanes));
+      if (grad) value = mul_add(load_in_order(grad + at, lanes), grad_scale, value);
       if (total) store(total + at, load(total + at, lanes) + value, lanes);
       store(out + at, value, lanes);
     });
