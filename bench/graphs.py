@@ -86,7 +86,7 @@ class Graphs:
     @staticmethod
     def _read(folder: Path, name: str) -> Tensor | None:
         if (matrix := folder / name / "adj.npz").exists():
-            return graph_file.read(matrix).index
+            return graph_file.read(matrix)[0]
         if (planetoid := folder / "planetoid" / name / "raw").exists():
             from torch_geometric.io import read_planetoid_data
 
