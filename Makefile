@@ -5,6 +5,9 @@ TORCH ?= torch==2.13.0
 NATIVE := $(shell find csrc -type f) setup.py pyproject.toml
 PYTEST := OMP_WAIT_POLICY=passive .venv-test/bin/pytest -n auto --maxprocesses 4
 
+# Installs skip the byte-compiling of torch, so that only what is imported gets compiled, once.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-compiled lint bench clean
 .PRECIOUS: .venv-%/created
 
@@ -33,7 +36,7 @@ bench: .venv-test/installed
 
 .venv-%/created:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet '$(TORCH)'
+	$(@D)/bin/pip install --quiet --no-compile '$(TORCH)'
 	touch $@
 
 .venv-demo/installed: .venv-demo/created $(NATIVE) $(shell find python kernels -name '*.py')
@@ -43,8 +46,8 @@ bench: .venv-test/installed
 # DGL is only read from, and its own requirements would replace torch. It lacks wheels for some
 # platforms, where its tests are skipped.
 .venv-test/installed: .venv-test/created $(NATIVE)
-	$(@D)/bin/pip install --quiet --editable '.[test,lint]'
-	-$(@D)/bin/pip install --quiet --no-deps dgl==1.1.3
+	$(@D)/bin/pip install --quiet --no-compile --editable '.[test,lint]'
+	-$(@D)/bin/pip install --quiet --no-compile --no-deps dgl==1.1.3
 	touch $@
 
 clean:
