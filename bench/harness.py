@@ -4,15 +4,19 @@ import ctypes
 import gc
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import truediv
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import pytest
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gpu.cases import FULL
+from gpu.timing import in_turns
 from graphfuse._cli.measure import forward_backward, relative_error, wait_for
 from report import OURS
 
@@ -63,6 +67,27 @@ def skip_unless_it_fits(needed: int, device: torch.device) -> None:
         pytest.skip(f"does not fit: needs about {needed / 1e9:.0f} GB, {free / 1e9:.0f} GB free")
 
 
+def agreeing_with(expected: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+    def check(results: Sequence[Tensor]) -> None:
+        for actual, wanted in zip(results, expected, strict=True):
+            assert relative_error(actual, wanted) <= AGREEMENT[torch.float32]
+
+    return check
+
+
+def epoch_of(model: nn.Module, x: Tensor, adjacency: Any, classes: int) -> Callable[[], None]:
+    """One step of full-batch training, on random labels."""
+    optimizer = torch.optim.Adam(model.parameters())
+    labels = torch.randint(classes, (len(x),), device=x.device)
+
+    def epoch() -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x, adjacency), labels).backward()
+        optimizer.step()
+
+    return epoch
+
+
 class Harness:
     def __init__(self, benchmark: Any, device: torch.device, rounds: int) -> None:
         self.benchmark, self.device, self.rounds = benchmark, device, rounds
@@ -91,6 +116,20 @@ class Harness:
         self.benchmark.pedantic(lambda: (run(), wait_for(self.device))[1], rounds=rounds)
         most = peak_of(run, self.device) if contender == OURS else peak(self.device) - before
         self.benchmark.extra_info.update(contender=contender, peak_bytes=most, **facts)
+
+    def time_paired(
+        self,
+        case: str,
+        contender: str,
+        runs: Callable[[str], Callable[[], Any]],
+        check: Callable[[Any], None] | None = None,
+    ) -> None:
+        """Times `runs(contender)`. A peer then takes turns with graphfuse, for the ratios."""
+        self.time(case, contender, run := runs(contender), check)
+        if contender != OURS:
+            size = FULL._replace(device=self.device, rounds=self.rounds)
+            ratios = sorted(map(truediv, *in_turns([run, runs(OURS)], size)))
+            self.benchmark.extra_info.update(paired_ratio=median(ratios), paired_ratios=ratios)
 
     def time_op(
         self,

@@ -10,7 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 
 OURS = "graphfuse"
-_YARDSTICK = "F.layer_norm"  # computes less than ResNorm, so it is shown but is no peer
+# Shown, but no peers: they compute less, or are graphfuse too.
+_YARDSTICKS = ("F.layer_norm", "gf.resnorm alone", "accelerate without dropout=True")
 # Only where the best known peer was timed, and the ratio stands clear of the noise.
 _CHARTED = re.compile(r"GCN\+, (?!Cora|a fresh)")
 _VARIANTS = re.compile(r"forward only|weighted|shuffled|bfloat16|K = 4$(?<!256, K = 4)")
@@ -29,7 +30,7 @@ def load(paths):
 
 
 def fastest_peer(results):
-    peers = {name: facts for name, facts in results.items() if name not in (OURS, _YARDSTICK)}
+    peers = {name: facts for name, facts in results.items() if name not in (OURS, *_YARDSTICKS)}
     return min(peers, key=lambda name: peers[name]["seconds"], default=None)
 
 
@@ -66,7 +67,11 @@ def table(cases, machine):
             ratios |= {
                 name: f["paired_ratio"] for name, f in results.items() if "paired_ratio" in f
             }
-            others = [f"{name} {r:.1f}" for name, r in ratios.items() if name not in (OURS, peer)]
+            others = [
+                f"{name} {r:.{1 if r >= 1 else 2}f}"
+                for name, r in ratios.items()
+                if name not in (OURS, peer)
+            ]
             cells[4] = f"{peer}: {_ms(results[peer])}, {_mb(results[peer])}"
             cells[5:] = f"{ratios[peer]:.2f}", "; ".join(others)
         lines.append(f"| {' | '.join(cells)} |")

@@ -2,46 +2,23 @@
 
 import copy
 import functools
-from operator import truediv
-from statistics import median
 
 import pytest
 import torch
-from torch import nn
 from torch.nn.functional import embedding_bag
 from torch_geometric.nn import GraphSAGE, SAGEConv
 from torch_geometric.utils import scatter
 
 import graphfuse as gf
-from gpu.cases import FULL
-from gpu.timing import in_turns
 from graphfuse._cli import peers
-from graphfuse._cli.measure import forward_backward, relative_error
-from harness import AGREEMENT, peak_of, skip_unless_it_fits
+from graphfuse._cli.measure import forward_backward
+from harness import agreeing_with, epoch_of, peak_of, skip_unless_it_fits
 from report import OURS
 
 WIDTH = 128
 WARM_CALLS = 20  # a graph gets its fastest layout only once it has been used often
 LINEAR_PEERS = (*peers.CPU_METHODS, "PyG edge_index", "DGL")
 PEERS = {"sum": LINEAR_PEERS, "mean": LINEAR_PEERS, "max": ("sparse.mm", "PyG edge_index", "DGL")}
-
-
-def time_paired(harness, title, name, runs, check):
-    """Times `runs(name)`. A peer then takes turns with graphfuse, for the median ratio."""
-    run = runs(name)
-    harness.time(title, name, run, check)
-    if name != OURS:
-        size = FULL._replace(device=harness.device, rounds=harness.rounds)
-        ratio = median(map(truediv, *in_turns([run, runs(OURS)], size)))
-        harness.benchmark.extra_info["paired_ratio"] = ratio
-
-
-def agreeing_with(expected):
-    def check(results):
-        for actual, wanted in zip(results, expected, strict=True):
-            assert relative_error(actual, wanted) <= AGREEMENT[torch.float32]
-
-    return check
 
 
 def matrices_of(graph, reduce):
@@ -111,7 +88,7 @@ def test_spmm(harness, graphs, graph, reduce, name):
         return lambda: forward_backward(call, *inputs)
 
     title = f"spmm, {reduce}, {graph.label}, D = {WIDTH}"
-    time_paired(harness, title, name, runs, agreeing_with(expected))
+    harness.time_paired(title, name, runs, agreeing_with(expected))
 
 
 def sampled_block(graph, seeds, fan_outs):
@@ -161,19 +138,7 @@ def test_sage_conv_on_a_fresh_block(harness, graphs, kind, name):
         f"SAGEConv, a fresh block of {graph.label} each call, {num_sources:,} sources, "
         f"{num_targets:,} targets, {edges.shape[1]:,} edges, D = {WIDTH}"
     )
-    time_paired(harness, title, name, runs, agreeing_with(runs("PyG edge_index")()))
-
-
-def epoch_of(model, x, adjacency, classes):
-    optimizer = torch.optim.Adam(model.parameters())
-    labels = torch.randint(classes, (len(x),), device=x.device)
-
-    def epoch():
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x, adjacency), labels).backward()
-        optimizer.step()
-
-    return epoch
+    harness.time_paired(title, name, runs, agreeing_with(runs("PyG edge_index")()))
 
 
 @pytest.mark.parametrize("name", [OURS, "PyG CSR"])
@@ -192,9 +157,7 @@ def test_graphsage_epoch(harness, graphs, name):
     }
     for _ in range(1 if graphs.quick else WARM_CALLS // 3):
         epochs[OURS]()
-    time_paired(
-        harness, f"Training epoch, 3-layer GraphSAGE, {graph.label}", name, epochs.get, None
-    )
+    harness.time_paired(f"Training epoch, 3-layer GraphSAGE, {graph.label}", name, epochs.get)
 
 
 def test_graphsage_peak_memory(benchmark, graphs):

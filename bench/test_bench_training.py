@@ -11,7 +11,7 @@ import graphfuse as gf
 from contenders import TELEPORT
 from graphfuse._cli import peers
 from graphfuse._cli.measure import forward_backward, relative_error
-from harness import AGREEMENT, in_use, peak_of
+from harness import AGREEMENT, epoch_of, in_use, peak_of
 
 
 @pytest.mark.parametrize("name", ["graphfuse", "PyG edge_index"])
@@ -35,20 +35,6 @@ class AppnpModel(nn.Module):
         return self.propagation(self.encoder(x), edge_index)
 
 
-def epoch_of(model, graph, width, classes):
-    x, optimizer = graph.randn(width), torch.optim.Adam(model.parameters())
-    labels = torch.randint(classes, (graph.num_nodes,), device=x.device)
-
-    def epoch():
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(x, graph.edge_index), labels)
-        loss.backward()
-        optimizer.step()
-        return loss.item()
-
-    return epoch
-
-
 @pytest.mark.parametrize("name", ["graphfuse", "PyG edge_index"])
 @pytest.mark.parametrize("kind", ["APPNP", "3-layer GCN"])
 def test_epoch_after_accelerate(harness, graphs, kind, name):
@@ -61,7 +47,11 @@ def test_epoch_after_accelerate(harness, graphs, kind, name):
             x = graph.randn(128)
             error = relative_error(model(x, graph.edge_index), plain(x, graph.edge_index))
         assert error <= AGREEMENT[torch.float32]
-    harness.time(f"Training epoch, {kind}, {graph.label}", name, epoch_of(model, graph, 128, 40))
+    harness.time(
+        f"Training epoch, {kind}, {graph.label}",
+        name,
+        epoch_of(model, graph.randn(128), graph.edge_index, 40),
+    )
 
 
 @pytest.mark.parametrize("name", ["graphfuse", "3 embedding_bag products"])
@@ -100,7 +90,12 @@ def test_peak_memory(benchmark, graphs, kind):
 
         run(K=2)
     else:
-        run = epoch_of(gf.accelerate(GCN(8, 256, 3, 112)).to(graphs.device), graph, 8, 112)
+        run = epoch_of(
+            gf.accelerate(GCN(8, 256, 3, 112)).to(graphs.device),
+            graph.randn(8),
+            graph.edge_index,
+            112,
+        )
     benchmark.group = f"Memory: {kind}, {graph.label}"
     most = benchmark.pedantic(peak_of, (run, graphs.device), rounds=1)
     benchmark.extra_info.update(contender="graphfuse", peak_bytes=most)
