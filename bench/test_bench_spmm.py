@@ -87,6 +87,9 @@ def test_spmm(harness, graphs, graph, reduce, name):
         call = ours if name == OURS else peer_of(name, graph, reduce)
         return lambda: forward_backward(call, *inputs)
 
+    is_suspect = (name, reduce) == ("DGL", "max")  # DGL 1.1.3 gets it wrong on ogbl-ddi
+    if is_suspect and relative_error(runs(name)()[1], expected[1]) > AGREEMENT[torch.float32]:
+        pytest.skip(f"DGL's gradient of a maximum is wrong on {graph.label}")
     title = f"spmm, {reduce}, {graph.label}, D = {WIDTH}"
     harness.time_paired(title, name, runs, agreeing_with(expected))
 
