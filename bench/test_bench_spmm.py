@@ -11,8 +11,8 @@ from torch_geometric.utils import scatter
 
 import graphfuse as gf
 from graphfuse._cli import peers
-from graphfuse._cli.measure import forward_backward
-from harness import agreeing_with, epoch_of, peak_of, skip_unless_it_fits
+from graphfuse._cli.measure import forward_backward, relative_error
+from harness import AGREEMENT, agreeing_with, epoch_of, peak_of, skip_unless_it_fits
 from report import OURS
 
 WIDTH = 128

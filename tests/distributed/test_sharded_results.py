@@ -318,3 +318,15 @@ def run_hooked_norm(group):
 
 def test_a_norm_with_a_hook_still_covers_the_whole_graph(pool):
     pool.run(2, run_hooked_norm)
+
+
+def run_half_precision_spmm(group):
+    """Each rank's part of the sum is past float16's range, but the whole is not."""
+    edges = torch.tensor([[0, 1, 2, 3], [0, 0, 0, 0]])
+    graph, _ = both_graphs(group, edges, None, (0, 2, 4), num_nodes=4)
+    x = torch.tensor([[60_000.0], [60_000], [-60_000], [-59_008]], dtype=torch.float16)
+    assert whole(gf.spmm(graph, x[graph.own_nodes]), group).flatten().tolist() == [992, 0, 0, 0]
+
+
+def test_spmm_adds_the_ranks_parts_in_float32(pool):
+    pool.run(2, run_half_precision_spmm)
