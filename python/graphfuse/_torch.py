@@ -137,7 +137,7 @@ def has_own_ops(x: Any) -> bool:
 
 def has_global_hooks() -> bool:
     """Whether every module's calls are hooked."""
-    return any(map(len, _GLOBAL_HOOKS))
+    return sum(map(len, _GLOBAL_HOOKS)) > 0
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -1,11 +1,29 @@
 import pytest
 
 from graphfuse._ops.propagate import calls
+from graphfuse.pyg import _aggregating, _few_edges
 
 
 @pytest.fixture
 def iterations(monkeypatch):
-    """The graph of each fused propagation."""
-    graphs, iterate = [], calls.apply
-    monkeypatch.setattr(calls, "apply", lambda *a: graphs.append(a[1]) or iterate(*a))
-    return graphs
+    """The width of the features in each fused propagation or aggregation."""
+    widths = []
+
+    def count(module, name, position):
+        function = getattr(module, name)
+
+        def counted(*arguments, **keywords):
+            widths.append(arguments[position].shape[-1])
+            return function(*arguments, **keywords)
+
+        monkeypatch.setattr(module, name, counted)
+
+    count(calls, "apply", 0)
+    count(_aggregating, "spmm", 1)
+    return widths
+
+
+@pytest.fixture(autouse=True)
+def _small_graphs_reach_the_kernels(request, monkeypatch):
+    if request.path.name != "test_pyg_few_edges.py":
+        monkeypatch.setattr(_few_edges, "_MOST_ELEMENTS", 0)

@@ -1,5 +1,7 @@
 """Graphs in each of PyG's formats, and the comparison of a fused layer with PyG's own."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -11,14 +13,22 @@ from support import assert_close, random_edges
 
 N, E, D = 23, 90, 6
 # The smallest arguments of each layer.
-BASIC = {
+NORMALIZING = {
     "APPNP": {"K": 3, "alpha": 0.2},
     "GCNConv": {"in_channels": D, "out_channels": 4},
     "GCN2Conv": {"channels": D, "alpha": 0.2},
     "LGConv": {},
     "SGConv": {"in_channels": D, "out_channels": 4, "K": 2},
     "SSGConv": {"in_channels": D, "out_channels": 4, "alpha": 0.2, "K": 2},
+    "TAGConv": {"in_channels": D, "out_channels": 4, "K": 2},
+    "MixHopConv": {"in_channels": D, "out_channels": 2},
 }
+AGGREGATING = {
+    "SAGEConv": {"in_channels": D, "out_channels": 4},
+    "GraphConv": {"in_channels": D, "out_channels": 4},
+    "GINConv": {"nn": torch.nn.Linear(D, 4), "eps": 0.3},
+}
+BASIC = NORMALIZING | AGGREGATING | {"ChebConv": {"in_channels": D, "out_channels": 4, "K": 3}}
 FORMATS = ["edge_index", "EdgeIndex", "coo", "csr", "SparseTensor"]
 
 
@@ -45,7 +55,7 @@ def in_format(form, index, weight):
 
 def pair(name, dtype=torch.float64, device="cpu", **options):
     """Our layer and PyG's, with the same parameters, none of them zero."""
-    ours, theirs = (getattr(m, name)(**BASIC[name] | options) for m in (fused, pyg))
+    ours, theirs = (getattr(m, name)(**deepcopy(BASIC[name] | options)) for m in (fused, pyg))
     for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter)
     ours.load_state_dict(theirs.state_dict())
@@ -55,18 +65,24 @@ def pair(name, dtype=torch.float64, device="cpu", **options):
 def call(layer, x, *graph):
     if getattr(layer, "original_name", type(layer).__name__) == "GCN2Conv":
         return layer(x, x.cos(), *graph)
+    if isinstance(layer, (pyg.SAGEConv, pyg.GINConv)):
+        return layer(x, graph[0])  # they take no weights
     return layer(x, *graph)
 
 
 def check_same(ours, theirs, x, index, weight=None, form="edge_index"):
     """Compares the outputs, and the gradients in x, the parameters and learnable weights."""
+    leaf = x.detach().requires_grad_()
+    leaves = [leaf, weight] if weight is not None and weight.requires_grad else [leaf]
+    check_calls(ours, theirs, lambda m: call(m, leaf, *in_format(form, index, weight)), leaves)
+
+
+def check_calls(ours, theirs, run, leaves):
+    """Compares `run(layer)`, and its gradients in the `leaves` and the parameters."""
     results = []
     for layer in (ours, theirs):
-        leaf = x.detach().requires_grad_()
-        inputs = [leaf, *layer.parameters()]
-        if weight is not None and weight.requires_grad:
-            inputs.append(weight)
-        out = call(layer, leaf, *in_format(form, index, weight))
+        out = run(layer)
+        inputs = [*leaves, *layer.parameters()]
         grad = torch.arange(out.numel()).view(out.shape).sin().to(out)
         results.append([out, *torch.autograd.grad(out, inputs, grad, materialize_grads=True)])
     for position, (actual, expected) in enumerate(zip(*results, strict=True)):

@@ -41,7 +41,13 @@ def fused_layers(model):
 
 
 @pytest.mark.parametrize(
-    ("build", "count"), [(EveryLayer, 6), (lambda: pyg.GCN(D, 16, 3, 3, dropout=0.5), 3)]
+    ("build", "count"),
+    [
+        (EveryLayer, 6),
+        (lambda: pyg.GCN(D, 16, 3, 3, dropout=0.5), 3),
+        (lambda: pyg.GraphSAGE(D, 16, 3, 3), 3),
+        (lambda: pyg.GIN(D, 16, 2, 3), 2),
+    ],
 )
 def test_training_goes_on_with_the_same_optimiser_and_the_same_losses(build, count):
     x, index = torch.randn(N, D).double(), edges()

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from pyg_cases import BASIC, D, N, call, check_same, edges, in_format, pair
+from pyg_cases import BASIC, NORMALIZING, D, N, call, check_same, edges, in_format, pair
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
@@ -22,7 +22,7 @@ def x():
     return torch.randn(N, D, dtype=torch.float64)
 
 
-@each_layer
+@pytest.mark.parametrize("name", NORMALIZING)
 @pytest.mark.parametrize(
     ("aggr", "form"),
     [("mean", "edge_index"), ("max", "edge_index"), ("mean", "csr"), ("max", "SparseTensor")],
@@ -191,7 +191,7 @@ def test_odd_inputs_to_gcnconv(kind, width, x):
 @each_layer
 def test_a_global_hook_sees_the_modules_that_it_sees_in_pyg(name, x):
     ours, theirs = pair(name, **({"out_channels": 9} if "out_channels" in BASIC[name] else {}))
-    graph, seen = gf.Graph(edges(), num_nodes=N, self_loops=name != "LGConv"), []
+    graph, seen = gf.Graph(edges(), num_nodes=N, self_loops=name not in ("LGConv", "TAGConv")), []
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: seen.append(type(module).__name__)
     ):
@@ -215,3 +215,24 @@ def test_a_graph_is_refused_where_it_cannot_serve(options, x):
         ValueError, match=f"because {next(iter(options))} is .* pass the edge_index"
     ):
         fused.LGConv(**options)(x, gf.Graph(edges(), num_nodes=N))
+
+
+@pytest.mark.parametrize("name", ["GraphConv", "TAGConv", "MixHopConv", "ChebConv"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -50.0])
+def test_weights_that_the_kernels_refuse_give_pygs_nan(name, value, x):
+    index = edges()
+    weight = torch.ones(index.shape[1], dtype=torch.float64).index_fill(0, torch.tensor(3), value)
+    for form in ["edge_index"] if name == "ChebConv" else ["edge_index", "csr"]:
+        outs = [layer(x, *in_format(form, index, weight)) for layer in pair(name)]
+        torch.testing.assert_close(*outs, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "TAGConv", "MixHopConv", "ChebConv"])
+def test_hooks_on_the_linear_maps_keep_what_they_saw_in_pyg(name, x):
+    layers, seen = pair(name), ([], [])
+    for layer, kept in zip(layers, seen, strict=True):
+        maps = [module for module in layer.modules() if isinstance(module, pyg.Linear)]
+        for lin in (maps[0], *maps[2:]):
+            lin.register_forward_hook(lambda _, inputs, out, kept=kept: kept.append((inputs, out)))
+    check_same(*layers, x, edges())
+    torch.testing.assert_close(*seen)

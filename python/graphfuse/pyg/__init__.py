@@ -1,6 +1,6 @@
 """Drop-in PyG layers: PyG's constructors, `state_dict` keys and results, on the fused kernels.
 
-Each also takes a `graphfuse.Graph` in place of `edge_index`. Its own normalisation then holds.
+Each also takes a `graphfuse.Graph` in place of `edge_index`.
 """
 
 try:
@@ -13,7 +13,23 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from ._aggregating import GINConv, GraphConv, SAGEConv
+from ._chebyshev import ChebConv
 from ._gcn import APPNP, GCN2Conv, GCNConv, LGConv
+from ._hops import MixHopConv, TAGConv
 from ._sgc import SGConv, SSGConv
 
-__all__ = ["APPNP", "GCN2Conv", "GCNConv", "LGConv", "SGConv", "SSGConv"]
+__all__ = [
+    "APPNP",
+    "ChebConv",
+    "GCN2Conv",
+    "GCNConv",
+    "GINConv",
+    "GraphConv",
+    "LGConv",
+    "MixHopConv",
+    "SAGEConv",
+    "SGConv",
+    "SSGConv",
+    "TAGConv",
+]

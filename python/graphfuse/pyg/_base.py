@@ -15,7 +15,7 @@ from . import _obstacles
 class FusedLayer(MessagePassing):
     """Comes before the PyG layer among the bases. It adds no state, so `__class__` can be set.
 
-    Under TorchScript, a subclass's `forward` must do no more than call `_pyg_forward`.
+    TorchScript compiles nothing of a `forward` past its opening `if torch.jit.is_scripting()`.
     """
 
     _reductions: tuple[str, ...] = ("sum",)
@@ -46,34 +46,37 @@ class FusedLayer(MessagePassing):
         )
         return self
 
-    def _fuses(self, x: Any, adjacency: Any, edge_weight: Any) -> bool:
+    def _fuses(self, x: Any, adjacency: Any, edge_weight: Any, *others: Any) -> bool:
         """Whether the fused path serves this call. Raises if neither path can."""
-        if edge_weight is not None and _obstacles.is_matrix(adjacency):
+        is_matrix = _obstacles.is_matrix(adjacency)
+        if is_matrix and edge_weight is not None:
             warn_once(
                 "edge_weight was given beside a sparse matrix, where PyG ignores it; put the "
                 "weights in the matrix's values, or leave edge_weight out",
                 self,
             )
             return False
+        has_values = is_matrix or edge_weight is not None
         reason = (
             _obstacles.in_layer(self, self._reductions)
             or _obstacles.in_features(x, self.node_dim)
-            or _obstacles.in_graph(adjacency, edge_weight)
-            or self._obstacle(x, adjacency, edge_weight)
+            or (has_values and _obstacles.in_graph(adjacency, edge_weight))
+            or self._obstacle(x, adjacency, edge_weight, *others)
         )
-        is_graph = isinstance(adjacency, Graph)
-        if self.flow != "source_to_target" and (is_graph or _obstacles.is_matrix(adjacency)):
+        if self.flow != "source_to_target" and (is_matrix or isinstance(adjacency, Graph)):
             reason = f"flow is {self.flow!r}"
-        if reason is not None and is_graph:
+        if not reason:
+            is_observed = _obstacles.is_observed(x, edge_weight)
+            return not (is_observed and isinstance(adjacency, (Tensor, SparseTensor)))
+        if isinstance(adjacency, Graph):
             raise ValueError(
                 f"this {type(self).__name__} cannot take a Graph, because {reason}; "
                 "pass the edge_index instead"
             )
-        pyg_reads_it = isinstance(adjacency, (Tensor, SparseTensor))
-        return reason is None and not (pyg_reads_it and _obstacles.is_observed(x, edge_weight))
+        return False
 
-    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any) -> str | None:
-        """What keeps this kind of layer in particular off the fused path."""
+    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
+        """What keeps this kind of layer off the fused path, given its other arguments too."""
         return None
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
 
@@ -15,23 +14,16 @@ from .._graph.view import GraphView, laid_out
 from .._ops.propagate import calls
 from .._ops.propagate.schedule import Schedule
 from ._base import FusedLayer
-from ._obstacles import is_matrix
+from ._obstacles import as_vector, in_size, is_matrix
 
 ONE_HOP = Schedule([0.0, 1.0])
 
 
 class NormalizedLayer(FusedLayer):
-    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any) -> str | None:
+    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *_: Any) -> str | None:
         if isinstance(getattr(self, "alpha", None), Tensor):
             return "alpha is a tensor"
-        sizes: tuple[int | None, ...] = ()
-        if isinstance(adjacency, EdgeIndex):
-            sizes = adjacency.sparse_size()
-        elif is_matrix(adjacency):
-            sizes = (adjacency.size(0), adjacency.size(1))
-        if any(size is not None and size != x.shape[-2] for size in sizes):
-            return "the adjacency is not [N, N]"
-        return None
+        return in_size(x, adjacency)
 
     def _options(self) -> tuple[bool, bool, bool]:
         """normalize, add_self_loops and improved, for layers that lack some of them too."""
@@ -54,9 +46,7 @@ class NormalizedLayer(FusedLayer):
         return Rule("sym", "last", 1.0 if edge_weight is None else fill)
 
     def _view(self, x: Tensor, adjacency: Any, edge_weight: Tensor | None) -> GraphView:
-        if isinstance(edge_weight, Tensor) and edge_weight.shape[1:] == (1,):
-            edge_weight = edge_weight[:, 0]
-        rule = self._rule(adjacency, edge_weight)
+        rule, edge_weight = self._rule(adjacency, edge_weight), as_vector(edge_weight)
         graph = laid_out(x, adjacency, edge_weight, rule, reverse=self.flow != "source_to_target")
         if graph.rule != rule:
             self._warn_of_overridden(rule, graph.rule)

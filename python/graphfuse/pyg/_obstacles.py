@@ -1,11 +1,13 @@
-"""What keeps a call off the fused path. Each function gives a reason, or None."""
+"""What keeps a call off the fused path. Each `in_` function gives a reason, or None."""
 
+import math
 from collections.abc import Collection
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch_geometric import EdgeIndex
 from torch_geometric import nn as pyg
 from torch_geometric.typing import SparseTensor
 
@@ -17,18 +19,23 @@ _HOOKS = tuple(
     for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
     for kind in ("pre_hooks", "hooks")
 )
-# PyG reduces an edge_index with `aggr_module`, but a matrix by the name in `aggr`.
-_REDUCTIONS = {
-    (pyg.SumAggregation, "add"): "sum",
-    (pyg.SumAggregation, "sum"): "sum",
-    (pyg.SumAggregation, "SumAggregation()"): "sum",
+_AGGREGATIONS = {
+    "sum": pyg.SumAggregation,
+    "mean": pyg.MeanAggregation,
+    "max": pyg.MaxAggregation,
+    "min": pyg.MinAggregation,
 }
+# By a layer's `aggr`, which for a module is its repr.
+REDUCTIONS = {
+    aggr: name for name, kind in _AGGREGATIONS.items() for aggr in (name, f"{kind.__name__}()")
+} | {"add": "sum"}
 _MATRIX_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 def reduction(layer: pyg.MessagePassing) -> str | None:
-    name = layer.aggr
-    return _REDUCTIONS.get((type(layer.aggr_module), name)) if isinstance(name, str) else None
+    """PyG reduces an edge_index with `aggr_module`, but a matrix by the name in `aggr`."""
+    name = REDUCTIONS.get(layer.aggr) if isinstance(layer.aggr, str) else None
+    return name if name and type(layer.aggr_module) is _AGGREGATIONS[name] else None
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -36,10 +43,19 @@ def is_watched(module: nn.Module) -> bool:
     return _torch.has_hooks(module) or "forward" in module.__dict__
 
 
+def is_plain_index(adjacency: Any) -> bool:
+    return type(adjacency) is Tensor and adjacency.layout == torch.strided
+
+
 def is_matrix(adjacency: Any) -> bool:
     if isinstance(adjacency, Tensor):
         return adjacency.layout != torch.strided
     return isinstance(adjacency, SparseTensor)
+
+
+def as_vector(weight: Any) -> Any:
+    """PyG takes a column of weights too."""
+    return weight[:, 0] if isinstance(weight, Tensor) and weight.shape[1:] == (1,) else weight
 
 
 def in_layer(layer: pyg.MessagePassing, reductions: Collection[str]) -> str | None:
@@ -49,10 +65,14 @@ def in_layer(layer: pyg.MessagePassing, reductions: Collection[str]) -> str | No
         return "an explainer is attached"
     if reduction(layer) not in reductions:
         return f"aggr is {layer.aggr!r}"
-    if any(len(getattr(layer, hooks)) for hooks in _HOOKS) or is_watched(layer.aggr_module):
-        return "it has message-passing hooks"
-    if getattr(layer, "_has_own_stage", False) or any(name in members for name in STAGES):
-        return "a stage of its message passing is overridden"
+    for hooks in _HOOKS:  # loops, since generators would show in the time of a small call
+        if len(getattr(layer, hooks)):
+            return "it has message-passing hooks"
+    if is_watched(layer.aggr_module):
+        return "its aggregation has hooks"
+    for stage in STAGES:
+        if stage in members or layer._has_own_stage:
+            return "a stage of its message passing is overridden"
     if "propagate" in members and not _is_pygs(layer.propagate):  # explainers leave PyG's
         return "its propagate is overridden"
     return None
@@ -68,7 +88,7 @@ def in_features(x: Any, node_dim: int) -> str | None:
     is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
     if not (is_dense and x.dtype in _checks.FEATURE_DTYPES and x.dim() >= 2 and x.shape[-1]):
         return "x is not a dense floating-point tensor [..., N, D] with D >= 1"
-    return None if node_dim in (-2, x.dim() - 2) else f"node_dim is {node_dim}"
+    return None if node_dim == -2 or node_dim == x.dim() - 2 else f"node_dim is {node_dim}"
 
 
 def in_graph(adjacency: Any, weight: Any) -> str | None:
@@ -90,10 +110,46 @@ def in_graph(adjacency: Any, weight: Any) -> str | None:
     return None
 
 
+def in_size(x: Tensor, adjacency: Any) -> str | None:
+    """For layers that need a square graph."""
+    sizes: tuple[int | None, ...] = ()
+    if isinstance(adjacency, EdgeIndex):
+        sizes = adjacency.sparse_size()
+    elif is_matrix(adjacency):
+        sizes = (adjacency.size(0), adjacency.size(1))
+    if any(size is not None and size != x.shape[-2] for size in sizes):
+        return "the adjacency is not [N, N]"
+    return None
+
+
+def in_values(adjacency: Any, weight: Any, *, signed: bool) -> str | None:
+    """Weights that the kernels may refuse, and PyG turns into NaN. A GPU is not waited for."""
+    if isinstance(adjacency, SparseTensor):
+        weight = adjacency.storage.value()
+    elif is_matrix(adjacency):
+        is_coo = adjacency.layout == torch.sparse_coo
+        weight = _torch.stored_values(adjacency) if is_coo else adjacency.values()
+    if not isinstance(weight, Tensor) or _torch.is_traced(weight) or _torch.has_own_ops(weight):
+        return None
+    if not (weight.is_cpu and weight.numel()):
+        return None
+    least, most = map(float, weight.detach().aminmax())
+    if not -math.inf < least <= most < math.inf:
+        return "the weights are not finite"
+    return None if signed or least >= 0 else "a weight is negative"
+
+
 def is_observed(x: Tensor, weight: Any) -> bool:
     """Whether something follows this call that knows PyG's ops and modules, but maybe not ours."""
-    if _torch.has_global_hooks() or torch.jit.is_tracing() or _torch.is_exporting_onnx():
-        return True
     if torch.compiler.is_compiling():
-        return False
-    return _torch.is_transformed() or _torch.has_own_ops(x) or _torch.has_own_ops(weight)
+        return _torch.has_global_hooks() or _torch.is_exporting_onnx()
+    if _torch.has_global_hooks() or torch.jit.is_tracing() or _torch.is_transformed():
+        return True
+    return _torch.has_own_ops(x) or (weight is not None and _torch.has_own_ops(weight))
+
+
+def is_eager(*tensors: Tensor) -> bool:
+    """Whether ops on these are simply run, with no tracer, mode or subclass to see them."""
+    return not (
+        torch.compiler.is_compiling() or _torch.needs_dispatcher(tensors, range(len(tensors)))
+    )

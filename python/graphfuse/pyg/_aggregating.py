@@ -1,0 +1,182 @@
+"""The layers that reduce over each target's sources, on square or bipartite graphs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch_geometric import EdgeIndex
+from torch_geometric import nn as pyg
+from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size, SparseTensor
+
+from .. import _torch
+from .._graph.graph import Graph
+from .._ops.spmm.functions import spmm
+from ._base import FusedLayer
+from ._few_edges import reduce_if_few
+from ._linear import add_bias, add_linear, commutes, own_result
+from ._obstacles import REDUCTIONS, as_vector, in_values, is_eager, is_matrix, is_plain_index
+
+# A CPU's matrix product does about this many multiply-adds while a gather fetches one element.
+_PRODUCTS_PER_GATHER = 12
+
+
+class _Aggregating(FusedLayer):
+    _reductions = ("sum", "mean", "max", "min")
+    _uses_sparse_tensor_values = False  # a torch matrix's values, all of PyG's layers use
+
+    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
+        target, size = others
+        if not (target is None or (isinstance(target, Tensor) and target.dim() == x.dim())):
+            return "the features of sources and targets differ in rank"
+        if self.flow != "source_to_target" and (target is not x or size is not None):
+            return f"flow is {self.flow!r} in a bipartite graph"
+        if edge_weight is None and size is None and is_plain_index(adjacency):
+            return None  # the usual call, which nothing below concerns
+        if is_matrix(adjacency) and not self.fuse:  # PyG then has other rules for its values
+            return "its fuse is False"
+        num_sources, num_targets = _stated_size(adjacency, size)
+        if num_sources is not None and num_sources != x.shape[-2]:
+            return "the size does not fit x"
+        if num_targets is not None and target is not None and num_targets != target.shape[-2]:
+            return "the size does not fit x"
+        if num_targets is None and target is None and isinstance(adjacency, EdgeIndex):
+            return "the number of targets is unknown"
+        return in_values(adjacency, edge_weight, signed=True)
+
+    def _aggregate(
+        self, x: Tensor, target: Any, adjacency: Any, edge_weight: Any, size: Size
+    ) -> Tensor:
+        """PyG's `propagate`. The result is a new tensor."""
+        if x.dim() > 2:  # [B, S, D] runs as [S, B * D], since no reduction mixes columns
+            x = x.movedim(-2, 0)
+            out = self._aggregate(x.flatten(1), target, adjacency, edge_weight, size)
+            return out.unflatten(1, x.shape[1:]).movedim(0, -2).contiguous()
+        reduce, num_targets = REDUCTIONS[self.aggr], _num_targets(target, adjacency, size)
+        if isinstance(edge_weight, Tensor):
+            x = x.to(torch.promote_types(x.dtype, edge_weight.dtype))
+            edge_weight = as_vector(edge_weight)
+        if self.flow != "source_to_target":
+            adjacency = adjacency.flip(0)
+        if is_plain_index(adjacency):
+            direct = reduce_if_few(adjacency, x, reduce, edge_weight, num_targets)
+            if direct is not None:
+                return direct
+        elif isinstance(adjacency, SparseTensor):
+            if adjacency.has_value() and not self._uses_sparse_tensor_values:
+                adjacency = adjacency.set_value(None, layout=None)
+        elif reduce != "sum" and isinstance(adjacency, Tensor) and adjacency.is_sparse:
+            adjacency = adjacency.coalesce()  # duplicate entries are one edge to PyG
+        return spmm(adjacency, x, reduce, edge_weight=edge_weight, num_targets=num_targets)
+
+    def _aggregate_linear(
+        self, lin: Any, x: Tensor, target: Any, adjacency: Any, edge_weight: Any, size: Size
+    ) -> Tensor:
+        """`lin` of `_aggregate`, in whichever order is cheaper. The result is a new tensor."""
+        graph = target, adjacency, edge_weight, size
+        if (
+            self.out_channels < x.shape[-1]
+            and REDUCTIONS[self.aggr] in ("sum", "mean")
+            and commutes(lin, x, getattr(edge_weight, "dtype", None))
+            and _pays_to_project(
+                x, self.out_channels, adjacency, _num_targets(target, adjacency, size)
+            )
+        ):
+            return add_bias(self._aggregate(functional.linear(x, lin.weight), *graph), lin.bias)
+        return own_result(lin, self._aggregate(x, *graph))
+
+
+class SAGEConv(_Aggregating, pyg.SAGEConv):
+    """PyG's `SAGEConv`."""
+
+    __module__ = "graphfuse.pyg"
+
+    def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._pyg_forward(x, edge_index, size)
+        source, target = _ends(x)
+        if not self._fuses(source, edge_index, None, target, size):
+            return self._pyg_forward(x, edge_index, size)
+        if self.project and hasattr(self, "lin"):
+            source = self.lin(source).relu()
+        out = self._aggregate_linear(self.lin_l, source, target, edge_index, None, size)
+        if self.root_weight and target is not None:
+            lin = self.lin_r
+            out = add_linear(out, lin, target, lin)
+        return functional.normalize(out, p=2.0, dim=-1) if self.normalize else out
+
+
+class GraphConv(_Aggregating, pyg.GraphConv):
+    """PyG's `GraphConv`."""
+
+    __module__ = "graphfuse.pyg"
+    _uses_sparse_tensor_values = True
+
+    def forward(
+        self,
+        x: Tensor | OptPairTensor,
+        edge_index: Adj,
+        edge_weight: OptTensor = None,
+        size: Size = None,
+    ) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._pyg_forward(x, edge_index, edge_weight, size)
+        source, target = _ends(x)
+        if not self._fuses(source, edge_index, edge_weight, target, size):
+            return self._pyg_forward(x, edge_index, edge_weight, size)
+        out = self._aggregate_linear(self.lin_rel, source, target, edge_index, edge_weight, size)
+        return out if target is None else add_linear(out, self.lin_root, target, self.lin_root)
+
+
+class GINConv(_Aggregating, pyg.GINConv):
+    """PyG's `GINConv`."""
+
+    __module__ = "graphfuse.pyg"
+
+    def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._pyg_forward(x, edge_index, size)
+        source, target = _ends(x)
+        if not self._fuses(source, edge_index, None, target, size):
+            return self._pyg_forward(x, edge_index, size)
+        out = self._aggregate(source, target, edge_index, None, size)
+        return self.nn(out if target is None else _add_scaled(out, 1 + self.eps, target))
+
+
+def _ends(x: Any) -> tuple[Any, Any]:
+    """The features of the sources, and any of the targets."""
+    return (x[0], x[1]) if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
+
+
+def _stated_size(adjacency: Any, size: Size) -> tuple[Any, Any]:
+    """The numbers of sources and targets, or None. To PyG, an adjacency's own hold over `size`."""
+    if isinstance(adjacency, EdgeIndex):
+        return adjacency.sparse_size()
+    if is_matrix(adjacency):
+        return adjacency.size(1), adjacency.size(0)
+    return (None, None) if size is None else (size[0], size[1])
+
+
+def _num_targets(target: Tensor | None, adjacency: Any, size: Size) -> int | None:
+    return _stated_size(adjacency, size)[1] if target is None else target.shape[-2]
+
+
+def _pays_to_project(x: Tensor, width: int, adjacency: Any, num_targets: int | None) -> bool:
+    """Narrowing x first saves on each edge, but maps every source rather than every target."""
+    num_edges = num_sources = x.shape[-2]  # where they are not at hand, one for each source
+    if isinstance(adjacency, Graph):
+        num_edges, num_targets = adjacency.num_edges, adjacency.num_targets
+    elif isinstance(adjacency, Tensor) and not is_matrix(adjacency):
+        num_edges = adjacency.shape[-1]
+    if num_targets is None or _torch.surely(num_sources <= num_targets):
+        return True
+    cost = (num_sources - num_targets) * x.shape[-1] * width
+    return _torch.surely(cost < _PRODUCTS_PER_GATHER * num_edges * (x.shape[-1] - width))
+
+
+def _add_scaled(out: Tensor, scale: Any, x: Tensor) -> Tensor:
+    """`out + scale * x`. May overwrite `out`."""
+    is_alike = isinstance(scale, Tensor) and scale.dtype == x.dtype == out.dtype
+    if is_alike and is_eager(out, scale, x) and x.shape == out.shape and scale.shape == (1,):
+        return out.addcmul_(scale, x)
+    return out + scale * x
