@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from rank_pool import PATIENCE, RankPool
 
 import graphfuse as gf
+from graphfuse._graph import formats
 from graphfuse.distributed import ShardedGraph
 
 RING = torch.stack([torch.arange(9), torch.arange(1, 10) % 9])
@@ -73,6 +75,20 @@ def run_bad_build(group, name):
 @pytest.mark.parametrize("name", BAD_BUILDS)
 def test_bad_input_on_one_rank_raises_on_all(pool, name):
     pool.run(3, run_bad_build, name)
+
+
+def run_stray_id(group):
+    """Rank 0 has every edge but the one with the largest id."""
+    far = torch.tensor([[0], [50]])
+    with mock.patch.multiple(formats, _INFERRED_NODES=10, _INFERRED_NODES_PER_EDGE=10):
+        assert ShardedGraph(RING if group.rank() == 0 else far).num_nodes == 51
+        with pytest.raises(ValueError, match="id 500, but with 11 edges"):
+            ShardedGraph(RING if group.rank() == 0 else far * 10)
+    assert_still_in_step(ShardedGraph(**GOOD))
+
+
+def test_the_limit_on_ids_counts_the_edges_of_all_ranks(pool):
+    pool.run(3, run_stray_id)
 
 
 def run_bad_call(group, name):

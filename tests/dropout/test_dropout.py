@@ -167,3 +167,10 @@ def test_the_module_leaves_to_torch_what_the_kernels_cannot_take():
     with pytest.warns(UserWarning, match="runs unfused"):
         scripted = torch.jit.script(gf.FusedDropout(activation="relu"))
     assert torch.equal(seeded(scripted)(x), seeded(torchs)(x.relu()))
+
+
+def test_the_module_keeps_the_strides_that_a_later_view_needs():
+    x = torch.randn(5, 7, requires_grad=True)
+    out, expected = seeded(gf.FusedDropout(0.3))(x.t()), seeded(gf.dropout)(x.t(), 0.3)
+    assert torch.equal(out.t().view(-1), expected.t().flatten())
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (out, expected)))

@@ -71,3 +71,10 @@ def test_an_op_refuses_a_device_that_its_back_end_cannot_serve(monkeypatch):
     monkeypatch.setattr(gf._backends, "why_not", lambda name, device: "not on this device")
     with pytest.raises(RuntimeError, match=r"'torch' back end cannot run .* not on this device"):
         program(sample())
+
+
+def test_a_batch_without_its_size_exports_for_any_number_of_nodes():
+    x, batch, nodes = torch.randn(5, 4), torch.tensor([7, 2, 7, 0, 2]), torch.export.Dim("n", min=2)
+    program = torch.export.export(gf.FusedResNorm(), (x, batch), dynamic_shapes=[{0: nodes}] * 2)
+    for n in (2, 5):
+        torch.testing.assert_close(program.module()(x[:n], batch[:n]), gf.resnorm(x[:n], batch[:n]))

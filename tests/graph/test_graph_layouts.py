@@ -121,8 +121,11 @@ def test_a_forked_child_and_an_allocation_that_fails_in_the_builder():
         torch.set_num_threads(2)
         torch.ones(1 << 20).sqrt()  # starts OpenMP's threads, before the kernels are loaded
         x, edges, weight = torch.randn(600, 8), torch.randint(600, (2, 3000)), torch.rand(3000)
+        matrix, pair = torch.ones(600, 600).to_sparse_csr(), tuple(edges.repeat(1, 20))
         if os.fork() == 0:
             signal.alarm(120)
+            for raw in (matrix, pair):
+                gf.Graph(raw), gf.propagate(x, raw), gf.spmm(raw, x)
             for backend in ("cpp", "torch"):
                 with gf.use_backend(backend):
                     layer = gf.FusedGCNPlus(2, repulsion=0.01, norm=gf.FusedResNorm())

@@ -47,6 +47,7 @@ def test_new_weights_still_refer_to_every_stored_entry():
         assert copy.num_edges == 4
         assert_close(gf.propagate(torch.eye(2), copy), torch.ones(2, 2))
         assert_close(gf.propagate(torch.eye(2), copy.with_weights(weight)), weight.view(2, 2))
+        assert_close(gf.propagate(torch.eye(2), copy, edge_weight=weight), weight.view(2, 2))
 
 
 @pytest.mark.parametrize("learnt", [False, True])

@@ -87,9 +87,11 @@ def test_a_layer_warns_once_that_a_graph_keeps_its_own_options(option):
 @each_library
 def test_a_pyg_batch_without_batch_warns_where_that_matters(lib):
     data = Batch.from_data_list([Data(features(N, D), EDGES)] * 2)
+    ones = torch.ones(2 * E)
     for call in [
         lambda data, **batch: lib.gcn_plus_resnorm(data.x, data, K=1, **batch),
         lambda data, **batch: lib.gcn_plus(data.x, data, K=1, repulsion=0.1, **batch),
+        lambda data: lib.gcn_plus_resnorm(data.x, gf.Graph(data).with_weights(ones), K=1),
         lambda data, **batch: gf.FusedGCNPlus(1, norm=gf.FusedResNorm())(data.x, data, **batch),
     ]:
         with pytest.warns(UserWarning, match="batch="):
@@ -98,6 +100,14 @@ def test_a_pyg_batch_without_batch_warns_where_that_matters(lib):
     lib.gcn_plus(data.x, data, K=1)
     alone = Batch.from_data_list([data[0]])
     lib.gcn_plus_resnorm(alone.x, alone, K=1)
+
+
+def test_a_pyg_batch_compiles_whole():
+    def run(data):
+        return gf.gcn_plus(data.x, data, K=1, repulsion=0.1, batch=data.batch)
+
+    data = Batch.from_data_list([Data(features(N, D), EDGES)] * 2)
+    assert_close(torch.compile(run, fullgraph=True, backend="eager")(data), run(data))
 
 
 @each_library

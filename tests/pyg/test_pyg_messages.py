@@ -236,3 +236,8 @@ def test_hooks_on_the_linear_maps_keep_what_they_saw_in_pyg(name, x):
             lin.register_forward_hook(lambda _, inputs, out, kept=kept: kept.append((inputs, out)))
     check_same(*layers, x, edges())
     torch.testing.assert_close(*seen)
+
+
+def test_narrow_ids_work_where_pyg_widens_them():
+    x, index, layer = torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]]), gf.pyg.GCNConv(4, 8)
+    torch.testing.assert_close(layer(x, index.short()), layer(x, index))

@@ -155,6 +155,21 @@ def test_training_is_the_papers_line_with_or_without_a_hook_on_the_norm(data, no
     torch.testing.assert_close(seen, [hidden])
 
 
+def test_a_global_hook_sees_every_norm(data):
+    model, seen = models.GCN(F, 8, 3, norm="resnorm").double(), []
+    with torch.nn.modules.module.register_module_forward_hook(lambda one, *_: seen.append(one)):
+        model(*data)
+    assert seen == [*model.norms, model]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [models.APPNP, models.GCNPlus])
+def test_an_alpha_that_looks_like_a_teleport_probability_warns(kind):
+    kind(F, HIDDEN, CLASSES, alpha=1.0)
+    with pytest.warns(UserWarning, match="pass alpha=4$"):
+        kind(F, HIDDEN, CLASSES, alpha=0.2)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -79,6 +79,7 @@ def test_an_interrupted_result_file_says_so(root, tmp_path, monkeypatch, capsys)
     ("flag", "alpha", "warns"),
     [("--teleport 0.2", 4, False), ("--teleport 0.8", 0.25, False), ("--alpha 0.15", 0.15, True)],
 )
+@pytest.mark.filterwarnings("error:alpha=")
 def test_teleport_and_alpha(command, capsys, flag, alpha, warns):
     assert command(f"--model appnp --epochs 1 {flag}")["settings"]["alpha"] == pytest.approx(alpha)
     assert ("pass --teleport" in capsys.readouterr().err) == warns

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _advice, _fork, _torch
+from .. import _advice, _torch
 from . import learnt, matrices, snapshots
 from .structure import Adjacency, Size, Structure
 
@@ -97,7 +97,6 @@ class _Entry:
 _entries: dict[tuple[int, bool], _Entry] = {}
 
 
-@_fork.on_one_thread_if_forked
 def lookup(
     owner: Any, index: Tensor, weight: Tensor | None, size: Size, *, reverse: bool = False
 ) -> tuple[Adjacency, Tensor | None]:
@@ -163,7 +162,6 @@ def remember_matrix(matrix: Any, adjacency: Adjacency) -> None:
     entry.matrix = adjacency, copies, [stamp_of(array) for array in found.arrays.values()]
 
 
-@_fork.on_one_thread_if_forked
 def recall_matrix(
     matrix: Any, size: tuple[int, int | None], device: torch.device
 ) -> Adjacency | None:

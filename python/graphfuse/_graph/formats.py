@@ -92,8 +92,13 @@ def inferred_size(num_nodes: int, num_edges: int) -> Size:
     return num_nodes, num_nodes
 
 
-def check_ids(edges: Tensor, size: Size | None, *also: Tensor) -> tuple[Size, list[int]]:
-    """The size, by default one more than the largest id; and `also`, read in the same wait."""
+def check_ids(
+    edges: Tensor, size: Size | None, *also: Tensor, is_part: bool = False
+) -> tuple[Size, list[int]]:
+    """The size, by default one more than the largest id; and `also`, read in the same wait.
+
+    A part of a graph may have few edges for its ids, so `inferred_size` is left to the caller.
+    """
     check_counts(edges.shape[1], size)
     if edges.numel() == 0:
         return size or (0, 0), [int(count) for count in also]
@@ -113,7 +118,9 @@ def check_ids(edges: Tensor, size: Size | None, *also: Tensor) -> tuple[Size, li
                 if name != "source" and edges[0].max() < size[0]:
                     rule += ". spmm takes the number of targets as num_targets"
             raise ValueError(f"edge_index has the {name} id {high}, but num_nodes {rule}")
-    return size or inferred_size(high + 1, edges.shape[1]), found[2 * len(ends) :]
+    if size is None:
+        size = (high + 1, high + 1) if is_part else inferred_size(high + 1, edges.shape[1])
+    return size, found[2 * len(ends) :]
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -123,6 +130,13 @@ def is_a(value: Any, module: str, name: str) -> bool:
 
 def is_scipy(value: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+
+
+def is_batch(adjacency: Any) -> bool:
+    """Whether it is several graphs side by side, and knows so."""
+    if is_a(adjacency, "torch_geometric.data", "Data"):
+        return adjacency.batch is not None and getattr(adjacency, "num_graphs", None) != 1
+    return is_a(adjacency, "dgl", "DGLGraph") and adjacency.batch_size > 1
 
 
 def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
@@ -217,7 +231,8 @@ def _from_data(data: Any, size: Size | None) -> EdgeList:
     keys = data.keys()
     is_stated = any(key in ("x", "feat", "pos", "batch", "n_id") or "node" in key for key in keys)
     is_square = found.size is None or found.size[0] == found.size[1]
-    return found._replace(size=(data.num_nodes,) * 2) if is_stated and is_square else found
+    holder = data.stores[0] if torch.compiler.is_compiling() else data  # Dynamo fails on Data's
+    return found._replace(size=(holder.num_nodes,) * 2) if is_stated and is_square else found
 
 
 def _size(shape: Any) -> Size:
@@ -280,9 +295,8 @@ def _from_scipy(matrix: Any) -> EdgeList:
         return stored
     check_ids(stored.edges, stored.size)  # SciPy trusts them too
     merged = matrix.tocsr(copy=True)
-    merged.has_sorted_indices = merged.has_canonical_format = (
-        False  # an edit may have outdated them
-    )
+    # An edit may have outdated these flags.
+    merged.has_sorted_indices = merged.has_canonical_format = False
     merged.sum_duplicates()
     merged.eliminate_zeros()
     return stored if merged.nnz == stored.edges.shape[1] else scipy_as_stored(merged)

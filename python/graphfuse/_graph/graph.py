@@ -38,6 +38,7 @@ class Graph:
     # If a SciPy matrix lost zeros or duplicates: all of its entries, to which new weights refer.
     _as_stored: Graph | None = None
 
+    @_fork.on_one_thread_if_forked
     def __init__(
         self,
         adjacency: Any,
@@ -50,6 +51,7 @@ class Graph:
         normalization, self_loops, self._named_options = read_options(normalization, self_loops)
         self._rule = Rule.of(normalization, self_loops)
         self._adjacency: Adjacency | None = None  # keeps the layouts alive
+        self._is_batch = formats.is_batch(adjacency)
         given = None if num_nodes is None else _checked_size(num_nodes)
         edges, weight, stated = formats.read(adjacency, edge_weight, given)
         if given is not None and stated is not None and given != stated:
@@ -67,7 +69,6 @@ class Graph:
             self._as_stored = Graph(formats.scipy_as_stored(adjacency).edges, **self._options())
 
     @_torch.untraced
-    @_fork.on_one_thread_if_forked
     def _take_snapshot(self, edges: Tensor, weight: Tensor | None, size: Size | None) -> None:
         structure = snapshots.take_structure(edges, size and (int(size[0]), int(size[1])))
         self._edges, self._size = structure.edges, structure.size
@@ -122,7 +123,7 @@ class Graph:
         formats.check_weight_form(edge_weight, self._edges)
         graph = Graph.__new__(Graph)
         graph._rule, graph._edges, graph._size = self._rule, self._edges, self._size
-        graph._named_options = self._named_options
+        graph._named_options, graph._is_batch = self._named_options, self._is_batch
         if _torch.values_are_hidden() or self._adjacency is None:
             graph._adjacency, graph._weight = self._adjacency, edge_weight.clone()
         else:
@@ -136,6 +137,7 @@ class Graph:
         if edges is self._edges:
             return self
         graph = Graph(edges, weight, **self._options())
+        graph._is_batch = self._is_batch
         graph._as_stored = self._as_stored and self._as_stored.to(edges.device)
         return graph
 

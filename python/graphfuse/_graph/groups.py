@@ -55,7 +55,7 @@ def graphs_of(x: Tensor, batch: Tensor | None, batch_size: int | None) -> tuple[
 
 def _ranks(batch: Tensor) -> Tensor:
     ids, order = batch.sort()
-    is_new = ids != torch.cat([ids[:1], ids[:-1]])
+    is_new = ids > ids.roll(1, 0)  # slices of N - 1 ids would tie an exported program to N > 2
     return order.scatter(0, order, is_new.long().cumsum(0))
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _checks, _torch
+from .. import _checks, _fork, _torch
 from . import cache, formats, view
 from .graph import Graph
 from .structure import Adjacency
@@ -53,6 +53,7 @@ def laid_out(x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None) -
 
 
 @_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
+@_fork.on_one_thread_if_forked
 def _cached(x: Tensor, graph: Any, given: Any, num_targets: int | None) -> Edges:
     if _torch.is_traced(x):
         return as_given(x, graph, given, num_targets)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _checks, _torch
+from .. import _checks, _fork, _torch
 from . import cache, formats
 from .graph import Graph
 from .normalization import Rule
@@ -79,6 +79,7 @@ def has_dense_edges(graph: Any) -> bool:
 
 
 @_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
+@_fork.on_one_thread_if_forked
 def _cached(x: Tensor, graph: Any, given: Tensor | None, rule: Rule, reverse: bool) -> GraphView:
     if _torch.is_traced(x):
         return as_given(x, graph, given, rule, reverse)

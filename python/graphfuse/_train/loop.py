@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -40,7 +41,9 @@ class Run:
 def build_model(settings: Settings, inputs: int, outputs: int) -> NodeClassifier:
     names = ("dropout", "norm", "e", "gamma", *MODEL_OPTIONS[settings.model])
     options = {name: getattr(settings, name) for name in names}
-    return _MODELS[settings.model](inputs, settings.hidden, outputs, **options)
+    with warnings.catch_warnings():  # the command has said so, in terms of its own flags
+        warnings.filterwarnings("ignore", "alpha=.* is a smoothing weight")
+        return _MODELS[settings.model](inputs, settings.hidden, outputs, **options)
 
 
 class Trainer:

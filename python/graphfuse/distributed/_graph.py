@@ -67,9 +67,8 @@ class ShardedGraph(calls.Sharded):
             if boundaries is not None:
                 cuts = _partition.checked_boundaries(boundaries, ranks.size)
             num_nodes = _stated_num_nodes(num_nodes, stated and formats.side(stated), cuts)
-            (nodes_seen, _), _ = formats.check_ids(
-                index, None if num_nodes is None else (num_nodes,) * 2
-            )
+            size = None if num_nodes is None else (num_nodes, num_nodes)
+            (nodes_seen, _), _ = formats.check_ids(index, size, is_part=True)
             index, weight = _partition.sorted_by_target(index, _checked_weight(weight))
             settings.update(num_nodes=num_nodes, boundaries=cuts, normalization=normalization)
             settings.update({"self_loops": bool(self_loops), "the device type": index.device.type})
@@ -77,6 +76,8 @@ class ShardedGraph(calls.Sharded):
         own = (nodes_seen, index.shape[1], None if weight is None else weight.dtype)
         sizes, counts, dtypes = zip(*ranks.gather_objects(own), strict=True)
         self._num_edges: int = sum(counts)
+        if num_nodes is None:
+            formats.inferred_size(max(sizes), self._num_edges)  # refuses a stray id on every rank
         weight = _in_common_dtype(weight, counts, dtypes, index.device)
         self._boundaries = cuts or _partition.balanced_boundaries(
             ranks, index[1], max(sizes), self._num_edges

@@ -51,7 +51,7 @@ class NodeClassifier(nn.Module):
     def _activate(self, h: Tensor, norm: nn.Module | None = None) -> Tensor:
         """dropout(relu(norm(h))). The norm stays a bare one, which is what hooks on it observe."""
         p = self.dropout if self.training else 0.0
-        if type(norm) is gf.FusedResNorm and norm._can_take_epilogue():
+        if isinstance(norm, gf.FusedResNorm) and norm._can_take_epilogue():
             return norm._normalize(h, Epilogue.draw(h, "relu", p))
         return gf.dropout(h if norm is None else norm(h), p, activation="relu")
 

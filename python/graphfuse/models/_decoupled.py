@@ -4,6 +4,7 @@ from torch import Tensor
 
 import graphfuse as gf
 
+from .._advice import warn_once
 from ._base import NodeClassifier
 from ._features import Features, project
 from ._norms import make_norm
@@ -47,6 +48,7 @@ class GCNPlus(NodeClassifier):
             normalization=normalization,
         )
         self.norm = make_norm("none" if every_step else norm, out_channels, e, gamma)
+        _warn_of_teleport(alpha)
 
     def build_graph(self, edge_index: Tensor, num_nodes: int) -> gf.Graph:
         return gf.Graph(edge_index, num_nodes=num_nodes, normalization=self.normalization)
@@ -85,7 +87,17 @@ class APPNP(NodeClassifier):
         fused = last if isinstance(last, gf.FusedResNorm) else None
         self.propagation = gf.FusedGCNPlus(K, alpha=alpha, norm=fused)
         self.norm = last if fused is None else make_norm("none", out_channels, e, gamma)
+        _warn_of_teleport(alpha)
 
     def _logits(self, x: Features, graph: gf.Graph) -> Tensor:
         h = self._activate(project(x, self.weights[0]) + self.biases[0])
         return self.norm(self.propagation(project(h, self.weights[1]) + self.biases[1], graph))
+
+
+def _warn_of_teleport(alpha: float) -> None:
+    if alpha < 1:
+        warn_once(
+            f"alpha={alpha:g} is a smoothing weight, which gives a teleport probability of "
+            f"{1 / (1 + alpha):.2f}; for a teleport probability of {alpha:g}, which APPNP's paper "
+            f"calls alpha, pass alpha={(1 - alpha) / alpha:.4g}"
+        )

@@ -56,11 +56,10 @@ class FusedLayer(MessagePassing):
                 self,
             )
             return False
-        has_values = is_matrix or edge_weight is not None
         reason = (
             _obstacles.in_layer(self, self._reductions)
             or _obstacles.in_features(x, self.node_dim)
-            or (has_values and _obstacles.in_graph(adjacency, edge_weight))
+            or _obstacles.in_graph(adjacency, edge_weight)
             or self._obstacle(x, adjacency, edge_weight, *others)
         )
         if self.flow != "source_to_target" and (is_matrix or isinstance(adjacency, Graph)):

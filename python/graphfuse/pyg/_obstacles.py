@@ -29,6 +29,7 @@ _AGGREGATIONS = {
 REDUCTIONS = {
     aggr: name for name, kind in _AGGREGATIONS.items() for aggr in (name, f"{kind.__name__}()")
 } | {"add": "sum"}
+_NARROW_IDS = (torch.uint8, torch.int8, torch.int16)  # adding loops widens them in PyG
 _MATRIX_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
@@ -99,6 +100,8 @@ def in_graph(adjacency: Any, weight: Any) -> str | None:
         is_plain = adjacency.layout in _MATRIX_LAYOUTS and not adjacency.dense_dim()
         is_real = is_plain and adjacency.dim() == 2 and not adjacency.is_complex()
         return None if is_real else "the adjacency is not a real COO, CSR or CSC matrix"
+    elif isinstance(adjacency, Tensor) and adjacency.dtype in _NARROW_IDS:
+        return "edge_index has fewer than 32 bits"
     if not isinstance(weight, Tensor):
         return "edge_weight is being traced" if isinstance(weight, torch.fx.Proxy) else None
     if weight.is_complex() or weight.layout != torch.strided:

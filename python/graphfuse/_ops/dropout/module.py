@@ -35,7 +35,10 @@ class FusedDropout(FusedModule, nn.Dropout):
                 return _fx.record(input.tracer, FusedDropout.forward, (self, input), {})
             if _is_fusable(input):
                 options = self.p, self.training, self.inplace
-                return dropout(input, *options, activation=self.activation)
+                out = dropout(input, *options, activation=self.activation)
+                if out is input or input.is_contiguous():
+                    return out
+                return torch.empty_like(input).copy_(out)  # torch's strides, which a view may need
         out = activate(input, self.activation)
         if self.inplace and self.activation is not None:
             return input.copy_(nn.functional.dropout(out, self.p, self.training))

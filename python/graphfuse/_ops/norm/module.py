@@ -160,7 +160,7 @@ class FusedResNorm(FusedModule):
 
     def _can_take_epilogue(self) -> bool:
         """Whether `_normalize` with a caller's Epilogue may stand in for a call of this module."""
-        return self.activation is None and not self.dropout and not _torch.has_hooks(self)
+        return self.activation is None and not self.dropout and not self._must_be_called()
 
     def _epilogue(self, x: Tensor) -> Epilogue:
         return Epilogue.draw(x, self.activation, self.dropout if self.training else 0.0)

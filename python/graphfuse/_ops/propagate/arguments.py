@@ -40,7 +40,7 @@ def as_asked(
     """`read(x, graph, edge_weight)`, with the keywords of `propagate` in place of a Graph's own."""
     if edge_weight is not None and isinstance(graph, Graph):
         # Not `with_weights`, which would hold these weights to the Graph's own normalisation.
-        view = read(x, graph, None)
+        view = read(x, graph._as_stored or graph, None)
         view = view._replace(weight=formats.read(view.edges, edge_weight).weight)
     else:
         view = read(x, graph, edge_weight)
@@ -94,14 +94,11 @@ def filter_of(x: Tensor, coefficients: Any, *, may_wait: bool = False) -> Schedu
 
 def warn_of_merged_graphs(graph: Any) -> None:
     """For a call without `batch` whose result depends on which nodes make up one graph."""
-    if isinstance(graph, (Graph, Tensor)):
+    if isinstance(graph, Tensor):
         return
-    if formats.is_a(graph, "torch_geometric.data", "Data"):
-        is_merged = graph.batch is not None and getattr(graph, "num_graphs", None) != 1
-    else:
-        is_merged = formats.is_a(graph, "dgl", "DGLGraph") and graph.batch_size > 1
-    if is_merged:
+    if graph._is_batch if isinstance(graph, Graph) else formats.is_batch(graph):
         warn_once(
             "this is a batch of graphs, but ResNorm and the repulsion take all its nodes for one "
-            "graph; pass each node's graph as batch=, such as batch=data.batch"
+            "graph; pass each node's graph as batch=, such as batch=data.batch, which all but "
+            "gcn_plus_step take"
         )
