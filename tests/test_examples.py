@@ -25,7 +25,7 @@ def test_an_example_learns(name, least):
 def test_accelerate_example(caplog):
     with caplog.at_level(logging.INFO, "graphfuse"):  # also undoes the example's own setting
         found = run("accelerate_model")
-    assert "swapped convs.2 (GCNConv)" in caplog.text
+    assert "swapped convs.0, convs.1, convs.2 (GCNConv)" in caplog.text
     assert found["before"][-1] < found["before"][0] / 2
     assert_close(found["after"], found["before"])
 

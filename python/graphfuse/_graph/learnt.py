@@ -35,6 +35,7 @@ class Watch:
         self._parameter, self._state = parameter, self._state_of(parameter)
         self._samples = parameter.detach().reshape(-1)[:: parameter.numel() // _SAMPLES + 1]
         self._originals = self._samples.clone()
+        self._is_new = True
         self._asked: tuple[Tensor, torch.cuda.Event] | None = None
 
     @staticmethod
@@ -53,7 +54,9 @@ class Watch:
 
     def _samples_differ(self) -> bool:
         """A GPU is not waited for: a later call reads its answer."""
-        samples = self._samples
+        samples, is_new, self._is_new = self._samples, self._is_new, False
+        if is_new:  # a Graph that is made anew for each call, as it should be, pays nothing more
+            return False
         if not samples.is_cuda:
             return samples.is_cpu and not samples.equal(self._originals)
         if _torch.is_capturing(samples):
