@@ -12,8 +12,7 @@ import torch
 from torch import bfloat16, float16, float32, float64
 
 import graphfuse as gf
-from graphfuse_triton.dropout import elementwise
-from graphfuse_triton.dropout.epilogue import epilogue_arguments
+from graphfuse_triton.dropout import elementwise, epilogue
 from support import check_against_reference, seeded
 
 
@@ -97,10 +96,13 @@ def test_fresh_memory_is_nan():
 
 def test_a_seed_by_value_gives_the_mask_of_a_seed_in_memory(monkeypatch):
     """By value is how an eager call on a GPU passes it."""
+
+    def by_value(drawn, _):
+        return epilogue.epilogue_arguments(drawn, torch.device("meta"))
+
     x, call = torch.randn(300), seeded(gf.dropout)
     with emulator.gpu("sm_90"), hooks.tuned_for("small graph"):
         expected = call(x)
-        elsewhere = torch.device("meta")
-        by_value = lambda epilogue, _: epilogue_arguments(epilogue, elsewhere)  # noqa: E731
         monkeypatch.setattr(elementwise, "epilogue_arguments", by_value)
+        monkeypatch.setattr(epilogue, "_never_read", lambda _: torch.tensor(0))
         assert torch.equal(call(x), expected)

@@ -114,7 +114,7 @@ def test_dropout_never_waits_and_has_the_masks_of_the_cpu():
 
 def test_each_replay_draws_a_fresh_mask():
     x, captured, masks = features(300, 40, device=GPU), torch.cuda.CUDAGraph(), []
-    torch.compile(dropped, backend="eager")(x)  # compiles the form that reads a seed on the device
+    dropped(x)  # compiles
     with torch.cuda.graph(captured):
         found = dropped(x)
     for _ in range(2):

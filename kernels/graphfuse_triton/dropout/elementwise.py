@@ -45,11 +45,10 @@ def epilogue_kernel(
     threshold: tl.int32,
     kept_scale: tl.float64,
     ACTIVATION: tl.constexpr,
-    DROPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    mask = load_mask(seed, host_seed, threshold, kept_scale) if DROPS else None
+    mask = None if seed is None else load_mask(seed, host_seed, threshold, kept_scale)
     # A bound that may fall within a vector would rule out 128-bit loads. So whole rows come first,
     # and then what is left over, as rows of one element.
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)

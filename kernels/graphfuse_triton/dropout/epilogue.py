@@ -1,5 +1,6 @@
 """Activation and dropout on a tile. graphfuse's `_ops/dropout/mask.py` defines the mask."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,25 +14,31 @@ from graphfuse._ops.dropout.mask import kept_scale, threshold
 def epilogue_arguments(epilogue: Epilogue, device: torch.device) -> dict[str, Any]:
     """What a kernel takes for `load_mask` and `apply_epilogue`.
 
-    A seed that was drawn on the host goes by value.
+    A seed that was drawn on the host goes by value. One compiled form reads either kind, so that an
+    eager warm-up leaves nothing to compile while a CUDA graph is captured.
     """
-    activation, p, seed = epilogue
-    on_host = seed is not None and seed.device != device
+    (activation, p, seed), host_seed = epilogue, -1
+    if seed is not None and seed.device != device:
+        seed, host_seed = _never_read(device), int(seed)
     return {
-        "seed": None if on_host else seed,
-        "host_seed": int(seed) if seed is not None and on_host else 0,
+        "seed": seed,
+        "host_seed": host_seed,
         "threshold": threshold(p),
         "kept_scale": kept_scale(p),
         "ACTIVATION": activation,
-        "DROPS": seed is not None,
     }
+
+
+@functools.cache
+def _never_read(device: torch.device) -> torch.Tensor:
+    return torch.empty((), dtype=torch.int64, device=device)
 
 
 @triton.jit
 def load_mask(
     seed: tl.tensor, host_seed: tl.tensor, threshold: tl.tensor, kept_scale: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    state = tl.full((), host_seed, tl.int64) if seed is None else tl.load(seed)
+    state = tl.load(seed, host_seed < 0, tl.full((), host_seed, tl.int64))
     return state, tl.full((), threshold, tl.int32), tl.full((), kept_scale, tl.float64)
 
 

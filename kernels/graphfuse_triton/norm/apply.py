@@ -24,7 +24,6 @@ def affine_kernel(
     threshold: tl.int32,
     kept_scale: tl.float64,
     ACTIVATION: tl.constexpr,
-    DROPS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -33,7 +32,7 @@ def affine_kernel(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < num_nodes
     index = row[:, None] * WIDTH + column
-    mask = load_mask(seed, host_seed, threshold, kept_scale) if DROPS else None
+    mask = None if seed is None else load_mask(seed, host_seed, threshold, kept_scale)
     stored = load_rows(x, row, live, column, WIDTH)
     value = map_rows(stored, row, live, affine, num_nodes)
     if grad is None:

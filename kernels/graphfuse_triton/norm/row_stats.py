@@ -167,7 +167,6 @@ def row_stats_kernel(
     threshold: tl.int32,
     kept_scale: tl.float64,
     ACTIVATION: tl.constexpr,
-    DROPS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -177,7 +176,7 @@ def row_stats_kernel(
     live = row < num_nodes
     value = load_rows(x, row, live, column, WIDTH)
     if other_affine is not None:
-        mask = load_mask(seed, host_seed, threshold, kept_scale) if DROPS else None
+        mask = None if seed is None else load_mask(seed, host_seed, threshold, kept_scale)
         normalized = load_rows(other, row, live, column, WIDTH, other_affine, num_nodes)
         value = apply_epilogue(normalized, value, row[:, None] * WIDTH + column, mask, ACTIVATION)
     store_row_stats(

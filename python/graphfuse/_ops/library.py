@@ -151,6 +151,11 @@ class Op:
             return None, _as_tuple(self._overload(*inputs))
 
 
+def bind_nothing(*_: Any) -> Binding:
+    """The `bind` of an op that derives nothing from its arguments."""
+    return Binding()
+
+
 def like_first(x: Tensor, *_: Any) -> Outputs:
     """The `fake` of an op whose result has the shape of its first input."""
     return (x.new_empty(x.shape),)

@@ -63,7 +63,9 @@ class NormGroup:
         """ResNorm over the rows [..., n, D] of all ranks, and its `Norm.summary`."""
         backend, rows = _backends.name_for(x.device), with_phantom(x)
         kernels = NormAcrossRanks(norm_kernels(backend), self.ranks, rows is not x)
-        binding = ops.NormBinding(kernels, groups_of(rows, None, 1), spans_ranks=True)
+        binding = ops.NormBinding(
+            kernels, groups_of(rows, None, 1), options, epilogue, spans_ranks=True
+        )
         out, _, summary, _ = ops.resnorm(
             rows, None, None, None, 1, *options, backend, *epilogue, binding=binding
         )

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from ... import _checks
 from ..._memory import empty, stored
-from ..library import Binding, Op, Outputs, differentiable_gradients, like_first
+from ..library import Binding, Op, Outputs, bind_nothing, differentiable_gradients, like_first
 from . import reference
 from .kernels import Epilogue, dropout_kernels
 
-_STATELESS = Binding()
 _SETTINGS = "str? activation, float p, Tensor? seed, str backend"
 
 
@@ -46,14 +45,14 @@ def dropout_for_onnx(x: Tensor, activation: str | None, p: float, *_: Any) -> Ou
 
 dropout = Op(
     f"dropout(Tensor x, {_SETTINGS}) -> Tensor",
-    lambda *_: _STATELESS,
+    bind_nothing,
     lambda binding, x, *settings: _run(binding, x, None, *settings),
     like_first,
     lambda x, *_: _checks.floating("x", x),
 )
 dropout_backward = Op(
     f"dropout_backward(Tensor x, Tensor grad, {_SETTINGS}) -> Tensor",
-    lambda *_: _STATELESS,
+    bind_nothing,
     _run,
     like_first,
 )

@@ -6,26 +6,49 @@ ResNorm makes three passes over a matrix forward and five backward.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import _checks
-from ..._graph.groups import ONE_GROUP, Groups, groups_of
+from ..._graph.groups import Groups, groups_of
 from ..._memory import as_matrix, empty
 from ..._precision import compute_dtype, total_dtype
 from ..dropout.kernels import Epilogue
 from ..dropout.ops import dropout_for_onnx
-from ..library import Binding, Op, Outputs, differentiable_gradients, like_first
+from ..library import Binding, Op, Outputs, bind_nothing, differentiable_gradients, like_first
 from . import reference
 from .kernels import Grad, Known, Norm, NormKernels, NormOptions, norm_kernels
+
+_SETTINGS = (
+    "Tensor? batch, SymInt batch_size, float e, float gamma, float eps, bool shift, str backend, "
+    "str? activation=None, float dropout=0., Tensor? seed=None"
+)
+
+
+class Settings(NamedTuple):
+    """The trailing arguments of both of ResNorm's ops."""
+
+    batch: Tensor | None
+    batch_size: int
+    options: NormOptions
+    backend: str
+    epilogue: Epilogue
+
+    @staticmethod
+    def of(inputs: Sequence[Any]) -> "Settings":
+        batch, batch_size, e, gamma, eps, shift, backend, *epilogue = inputs[-10:]
+        options = NormOptions(e, gamma, eps, shift)
+        return Settings(batch, batch_size, options, backend, Epilogue(*epilogue))
 
 
 @dataclass
 class NormBinding(Binding):
     kernels: NormKernels
     groups: Groups
+    options: NormOptions
+    epilogue: Epilogue
     spans_ranks: bool = False
 
 
@@ -38,18 +61,18 @@ def _check(x: Tensor, *_: Any) -> None:
     _checks.features("x", x)
 
 
-def _moments(bound: NormBinding, x: Tensor, eps: float, _: str) -> Outputs:
-    return (bound.kernels.moments(as_matrix(x), eps),)
+def _moments(_: Binding, x: Tensor, eps: float, backend: str) -> Outputs:
+    return (norm_kernels(backend).moments(as_matrix(x), eps),)
 
 
 def _moments_backward(
-    bound: NormBinding, x: Tensor, grad: Tensor, moments: Tensor, _: str
+    _: Binding, x: Tensor, grad: Tensor, moments: Tensor, backend: str
 ) -> Outputs:
     """dx = d_mean / D + d_nstd * (x - mean) / (D * nstd)."""
     rows, out, (mean, nstd), (d_mean, d_nstd) = as_matrix(x), empty(x), moments, grad / x.shape[-1]
     slope = (d_nstd / nstd).masked_fill_(d_nstd == 0, 0)  # nstd may be 0 with eps = 0
-    leftover = bound.kernels.row_dots(rows, rows, moments)[2] / x.shape[-1]
-    bound.kernels.affine(rows, torch.stack([mean, slope, d_mean - slope * leftover]), out)
+    leftover = norm_kernels(backend).row_dots(rows, rows, moments)[2] / x.shape[-1]
+    norm_kernels(backend).affine(rows, torch.stack([mean, slope, d_mean - slope * leftover]), out)
     return (out,)
 
 
@@ -69,20 +92,16 @@ def _differentiate_moments(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     return moments_backward(x, grad, saved, ctx.backend)
 
 
-def _bind_moments(*inputs: Any) -> NormBinding:
-    return NormBinding(norm_kernels(inputs[-1]), ONE_GROUP)
-
-
 moments = Op(
     "moments(Tensor x, float eps, str backend) -> Tensor",
-    _bind_moments,
+    bind_nothing,
     _moments,
     lambda x, *_: (per_row(x, 2),),
     _check,
 )
 moments_backward = Op(
     "moments_backward(Tensor x, Tensor grad, Tensor moments, str backend) -> Tensor",
-    _bind_moments,
+    bind_nothing,
     _moments_backward,
     like_first,
 )
@@ -90,12 +109,12 @@ moments.define_gradient(_save_moments, _differentiate_moments)
 moments.define_for_onnx(lambda x, eps, _: (_moments_formula(x, eps),))
 
 
-def _resnorm(bound: NormBinding, x: Tensor, known: Any, fixed: Any, *rest: Any) -> Outputs:
+def _resnorm(bound: NormBinding, x: Tensor, known: Any, fixed: Any, *_: Any) -> Outputs:
     out, summary = empty(x), None
     if fixed is not None:
         summary = x.new_ones(bound.groups.size, 4, dtype=total_dtype(x.device))
         summary[:, :2] = fixed
-    start = Known(NormOptions(*rest[2:6]), bound.groups, known, summary, Epilogue(*rest[7:]))
+    start = Known(bound.options, bound.groups, known, summary, bound.epilogue)
     norm = bound.kernels.forward(as_matrix(x), out, start)
     return out, norm.moments if known is None else None, norm.summary, norm.affine
 
@@ -108,10 +127,8 @@ def _resnorm_fake(
 
 
 def _resnorm_backward(bound: NormBinding, x: Tensor, grad: Tensor, *rest: Any) -> Outputs:
-    (moments, summary, affine, is_fixed), out = rest[:4], empty(x)
-    norm = Norm(
-        NormOptions(*rest[6:10]), bound.groups, moments, summary, affine, Epilogue(*rest[11:])
-    )
+    (moments, summary, affine, is_fixed, *_), out = rest, empty(x)
+    norm = Norm(bound.options, bound.groups, moments, summary, affine, bound.epilogue)
     shared = summary.new_zeros(bound.groups.size, 2) if is_fixed else None
     bound.kernels.backward(norm, Grad(as_matrix(grad), as_matrix(x), out, None, shared))
     return (out,)
@@ -124,31 +141,26 @@ def _save_resnorm(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
 
 def _differentiate_resnorm(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
     x, *statistics, fixed, batch, seed = ctx.saved_tensors
+    settings = (batch, *ctx.settings, seed)
     if torch.is_grad_enabled():
-        batch_size, options = ctx.settings[0], NormOptions(*ctx.settings[1:5])
-        epilogue = Epilogue(ctx.settings[6], ctx.settings[7], seed)
+        _, batch_size, options, _, epilogue = Settings.of(settings)
         return differentiable_gradients(
             lambda x: reference.formula(x, batch, batch_size, options, fixed, epilogue), [x], grad
         )
-    rest = (*statistics, fixed is not None, batch, *ctx.settings, seed)
-    return resnorm_backward(x, grad, *rest, binding=ctx.binding)
+    return resnorm_backward(x, grad, *statistics, fixed is not None, *settings, binding=ctx.binding)
 
 
-def _resnorm_for_onnx(x: Tensor, _: Any, fixed: Any, batch: Any, *settings: Any) -> Outputs:
-    batch_size, e, gamma, eps, shift, _, *epilogue = settings
-    out = reference.formula(x, batch, batch_size, NormOptions(e, gamma, eps, shift), fixed)
+def _resnorm_for_onnx(x: Tensor, _: Any, fixed: Any, *settings: Any) -> Outputs:
+    batch, batch_size, options, _, epilogue = Settings.of(settings)
+    out = reference.formula(x, batch, batch_size, options, fixed)
     return *dropout_for_onnx(out, *epilogue), None, None, None
 
 
 def _bind(x: Tensor, *inputs: Any) -> NormBinding:
-    batch, batch_size, *_, backend = inputs[-10:-3]
-    return NormBinding(norm_kernels(backend), groups_of(x, batch, batch_size))
+    batch, batch_size, options, backend, epilogue = Settings.of(inputs)
+    return NormBinding(norm_kernels(backend), groups_of(x, batch, batch_size), options, epilogue)
 
 
-_SETTINGS = (
-    "Tensor? batch, SymInt batch_size, float e, float gamma, float eps, bool shift, str backend, "
-    "str? activation=None, float dropout=0., Tensor? seed=None"
-)
 # `known` is the moments of x, if an earlier kernel took them. `fixed` = (avg, max) stands in for
 # the summary of every group. Returns y, the moments if they were not known, and the rest of Norm.
 resnorm = Op(
