@@ -148,3 +148,9 @@ def test_selective_checkpointing_may_keep_any_product(name):
         )
 
     check_calls(*pair(name, **({} if name == "GINConv" else {"out_channels": 9})), run, [x])
+
+
+@each_layer
+def test_an_empty_batch(name):
+    x = sample(0, N, D)
+    check_calls(*pair(name), lambda layer: layer(x, edges()), [x])

@@ -40,3 +40,5 @@ def test_bad_input_is_explained():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             layer(x, *arguments)
+    with pytest.raises(ValueError, match="target id 5"):
+        layer((x, x[:0]), torch.tensor([[0], [5]]))

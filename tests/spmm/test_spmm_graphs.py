@@ -148,3 +148,11 @@ def test_bad_input_is_refused(api, change, message):
 def test_weights_that_are_not_finite_are_refused(graph):
     with pytest.raises(ValueError, match="must be finite"):
         gf.spmm(graph, torch.ones(S, 2, 2), edge_weight=torch.full((E, 2), torch.nan))
+
+
+def test_an_edge_index_object_with_more_targets_than_sources_asks_for_their_number():
+    index = pytest.importorskip("torch_geometric").EdgeIndex([[1], [2]], sparse_size=(2, 3))
+    x = torch.tensor([[1.0], [5.0]])
+    with pytest.raises(ValueError, match=r"sparse_size \(2, 3\).*num_targets"):
+        gf.spmm(index, x)
+    assert gf.spmm(index, x, num_targets=3).tolist() == [[0], [0], [5]]

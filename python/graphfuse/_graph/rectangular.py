@@ -29,6 +29,11 @@ def as_given(x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None) -
     else:
         index, weight, stated = formats.read(graph, None, (num_sources, wanted))
         size = stated or (num_sources, wanted)
+        if size != (num_sources, wanted) and formats.is_a(graph, "torch_geometric", "EdgeIndex"):
+            raise ValueError(
+                f"the EdgeIndex has sparse_size {graph.sparse_size()}, but x has {num_sources} "
+                f"rows and num_targets, by default as many, is {wanted}; neither may be smaller"
+            )
     if size[0] != num_sources:
         raise ValueError(
             f"x has {num_sources} rows, but the graph has {size[0]} sources; if the last nodes "

@@ -29,6 +29,8 @@ class _Aggregating(FusedLayer):
         target, size = others
         if not (target is None or (isinstance(target, Tensor) and target.dim() == x.dim())):
             return "the features of sources and targets differ in rank"
+        if x.dim() > 2 and 0 in x.shape[:-2]:
+            return "x is an empty batch"
         if self.flow != "source_to_target" and (target is not x or size is not None):
             return f"flow is {self.flow!r} in a bipartite graph"
         if edge_weight is None and size is None and is_plain_index(adjacency):

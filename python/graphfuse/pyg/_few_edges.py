@@ -17,15 +17,16 @@ def reduce_if_few(
 ) -> Tensor | None:
     """What `spmm` gives, through a message for each edge. None leaves the call to `spmm`."""
     num_sources, width = x.shape
+    num_targets = num_sources if num_targets is None else num_targets
     if not (
         reduce in ("sum", "mean")
+        and num_targets != 0  # index_add_ checks no id against an empty result
         and x.dtype in (torch.float32, torch.float64)  # 16 bits would be summed in 16 bits
         and x.is_cpu
         and is_eager(x, edge_index)
         and edge_index.numel() * max(width, _LEAST_WIDTH) <= 2 * _MOST_ELEMENTS
     ):
         return None
-    num_targets = num_sources if num_targets is None else num_targets
     try:
         source, target = edge_index.unbind()
         messages = x.index_select(0, source)
