@@ -9,9 +9,12 @@ if not torch.cuda.is_available():
 import graphfuse as gf
 from graphfuse import _advice, _backends
 from graphfuse._ops.propagate import cpp_plan
+from interpreter_speed import patch_once_for_each_launch
 from support import poison_allocations
 
 poison_allocations()
+if os.getenv("TRITON_INTERPRET") == "1" and not _backends.why_not("triton", torch.device("cpu")):
+    patch_once_for_each_launch()
 
 # CI sets this, so that a back end that fails to load cannot pass as a skip.
 REQUIRE_BACKENDS = os.getenv("GRAPHFUSE_REQUIRE_BACKENDS") == "1"

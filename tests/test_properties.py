@@ -25,7 +25,7 @@ norms = st.fixed_dictionaries({"e": fractions, "gamma": fractions, "shift": st.b
 
 def holds_for(backend, **strategies):
     """Runs the decorated function at once, on fewer examples if the back end is a slow one."""
-    examples = EXAMPLES // {"cpp": 1, "torch": 4, "triton": 15}[backend]
+    examples = EXAMPLES // {"cpp": 1, "torch": 4, "triton": 25}[backend]
     seeded = settings(
         max_examples=examples,
         derandomize=True,

@@ -1,5 +1,7 @@
 """propagate, gcn_plus and their kin against the reference."""
 
+from itertools import product
+
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -96,7 +98,12 @@ def test_batch_equals_each_graph_alone(device, name, push):
 
 
 @each_call
-@pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
+@pytest.mark.parametrize(
+    ("backend", "check"),
+    # Triton's second derivatives are compared with the reference's in every_op/, which is quicker.
+    [("triton", gradcheck), *product(["cpp", "torch"], [gradcheck, gradgradcheck])],
+    indirect=["backend"],
+)
 def test_derivatives_match_finite_differences(device, call, check):
     graph = gf.Graph(random_edges(6, 14, device=device), num_nodes=6)
     x = features(6, 3, dtype=torch.float64, device=device).requires_grad_()
