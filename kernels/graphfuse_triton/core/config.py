@@ -94,11 +94,13 @@ def fits_cache(num_rows: int, width: int, itemsize: int, tuning: Tuning) -> bool
 
 
 @functools.lru_cache(maxsize=256)
-def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: Tuning) -> Tile:
+def launch_config(
+    work: Work, num_rows: int, width: int, itemsize: int, tuning: Tuning, activates: bool = False
+) -> Tile:
     """The tile for one kind of work on a [num_rows, width] matrix.
 
     On a GPU `num_rows` only decides whether a gather runs in slabs, so a kernel has two forms
-    however many graphs it meets.
+    however many graphs it meets. A pass that `activates` needs registers for the activation too.
     """
     narrowest = _power_of_two(-(-width // MAX_SLABS))
     columns = max(min(_power_of_two(width), tuning.widest), narrowest)
@@ -114,6 +116,7 @@ def launch_config(work: Work, num_rows: int, width: int, itemsize: int, tuning: 
         if not tuning.fit:
             elements = min(elements, 4 * columns, max(16, columns // 4))
         elements //= 2 if itemsize == 8 else 1
+        elements = max(1, elements // 2) if activates else elements
         threads = max(threads, columns // elements)  # a very wide row would spill from one warp
         rows = max(1, threads * elements // columns)
     else:

@@ -63,8 +63,11 @@ def _default_tuning(device: torch.device) -> Tuning:
     return tuning._replace(cache_bytes=torch.cuda.get_device_properties(device).L2_cache_size)
 
 
-def tile_for(work: Work, like: Tensor, num_rows: int, width: int = 1) -> Tile:
-    return launch_config(work, num_rows, width, like.element_size(), tuning_on(like.device))
+def tile_for(
+    work: Work, like: Tensor, num_rows: int, width: int = 1, activates: bool = False
+) -> Tile:
+    tuning = tuning_on(like.device)
+    return launch_config(work, num_rows, width, like.element_size(), tuning, activates)
 
 
 class _Declaration(NamedTuple):

@@ -63,7 +63,7 @@ def affine(
     is added to `total`.
     """
     num_nodes, width = x.shape
-    tile = runtime.tile_for("stream", x, num_nodes, width)
+    tile = runtime.tile_for("stream", x, num_nodes, width, not epilogue.is_identity())
     runtime.launch(
         affine_kernel,
         tile.grid(num_nodes, width),

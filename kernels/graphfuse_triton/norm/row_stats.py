@@ -204,7 +204,7 @@ def _row_stats(
     norm: Norm | None = None,
 ) -> Tensor:
     num_nodes, width = x.shape
-    tile = runtime.tile_for("row_stats", x, num_nodes, width)
+    tile = runtime.tile_for("row_stats", x, num_nodes, width, norm is not None)
     grid = tile.grid(num_nodes, width)
     slabs = new_slab_stats(x, grid[1], eps)
     runtime.launch(
