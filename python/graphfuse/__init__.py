@@ -4,8 +4,10 @@ from . import reference
 from ._accelerate import accelerate
 from ._backends import backend_for, use_backend
 from ._graph.graph import Graph
+from ._ops.attention.functions import dot_attention, gat, gatv2
 from ._ops.dropout.functions import dropout
 from ._ops.dropout.module import FusedDropout
+from ._ops.edge_softmax.functions import edge_softmax
 from ._ops.norm.functions import node_stats, resnorm
 from ._ops.norm.module import FusedResNorm
 from ._ops.propagate.functions import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate
@@ -21,7 +23,11 @@ __all__ = [
     "Graph",
     "accelerate",
     "backend_for",
+    "dot_attention",
     "dropout",
+    "edge_softmax",
+    "gat",
+    "gatv2",
     "gcn_plus",
     "gcn_plus_resnorm",
     "gcn_plus_step",

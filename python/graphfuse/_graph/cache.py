@@ -4,6 +4,7 @@ An entry lives as long as the user's object. It is served if the contents are eq
 counter vouches for them, a GPU takes its word, and a CPU compares as much as it can afford.
 """
 
+import contextlib
 import math
 import weakref
 from collections.abc import Hashable
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _advice, _torch
-from . import learnt, matrices, snapshots
+from . import formats, learnt, matrices, snapshots
 from .structure import Adjacency, Size, Structure
 
 _ALWAYS_COMPARED = 1 << 15  # edges
@@ -135,6 +136,19 @@ def lookup(
     if weighted is not entry.weighted or not is_same:
         _entries[key] = replace(entry, weighted=weighted, weight_stamp=weight_stamp)
     return weighted, weighted.weight
+
+
+def lookup_edges(
+    owner: Any, index: Tensor, num_sources: int | None, num_targets: int | None
+) -> Adjacency:
+    """`lookup` without weights, where a size may be unknown. It shares another op's entry."""
+    if num_sources is not None and num_targets is not None:
+        return lookup(owner, index, None, (num_sources, num_targets))[0]
+    entry = _entries.get((id(owner), False))
+    if entry is not None and num_targets in (None, entry.structure.size[1]):
+        with contextlib.suppress(ValueError):  # the ids may have outgrown that size since
+            return lookup(owner, index, None, entry.structure.size)[0]
+    return lookup(owner, index, None, formats.least_size(index, num_targets))[0]
 
 
 def _warn_if_captured(edges: Tensor) -> None:

@@ -92,6 +92,16 @@ def inferred_size(num_nodes: int, num_edges: int) -> Size:
     return num_nodes, num_nodes
 
 
+def least_size(edges: Tensor, num_targets: int | None) -> Size:
+    """A size that holds the ids, where no features tell how many sources there are."""
+    if num_targets is None:
+        return check_ids(edges, None)[0]
+    (count, _), _ = check_ids(edges, None, is_part=True)
+    return (
+        num_targets if count <= num_targets else inferred_size(count, edges.shape[1])[0]
+    ), num_targets
+
+
 def check_ids(
     edges: Tensor, size: Size | None, *also: Tensor, is_part: bool = False
 ) -> tuple[Size, list[int]]:

@@ -10,6 +10,9 @@ from . import cache, formats, view
 from .graph import Graph
 from .structure import Adjacency
 
+_Names = tuple[str, str]  # what the caller's user knows x and num_targets as
+_SPMM = ("x", "num_targets")
+
 
 class Edges(NamedTuple):
     pairs: Tensor  # [2, E], row 0 the source
@@ -18,7 +21,9 @@ class Edges(NamedTuple):
     keep_alive: Adjacency | None = None  # the op finds its layouts only while this lives
 
 
-def as_given(x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None) -> Edges:
+def as_given(
+    x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None, names: _Names = _SPMM
+) -> Edges:
     """The edges of `graph`, checked against the sources x, [S, ...], in all but their values."""
     num_sources = x.shape[0]
     wanted = num_sources if num_targets is None else _checks.count("num_targets", num_targets)
@@ -31,16 +36,17 @@ def as_given(x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None) -
         size = stated or (num_sources, wanted)
         if size != (num_sources, wanted) and formats.is_a(graph, "torch_geometric", "EdgeIndex"):
             raise ValueError(
-                f"the EdgeIndex has sparse_size {graph.sparse_size()}, but x has {num_sources} "
-                f"rows and num_targets, by default as many, is {wanted}; neither may be smaller"
+                f"the EdgeIndex has sparse_size {graph.sparse_size()}, but {names[0]} has "
+                f"{num_sources} rows and {names[1]}, by default as many, is {wanted}; neither may "
+                "be smaller"
             )
     if size[0] != num_sources:
         raise ValueError(
-            f"x has {num_sources} rows, but the graph has {size[0]} sources; if the last nodes "
-            "are isolated, build the Graph with num_nodes="
+            f"{names[0]} has {num_sources} rows, but the graph has {size[0]} sources; if the last "
+            "nodes are isolated, build the Graph with num_nodes="
         )
     if num_targets is not None and size[1] != wanted:
-        raise ValueError(f"num_targets is {wanted}, but the graph has {size[1]} targets")
+        raise ValueError(f"{names[1]} is {wanted}, but the graph has {size[1]} targets")
     if size[1] > formats.MAX_COUNT:
         raise ValueError(f"num_targets must be below 2^31, got {size[1]}")
     _checks.same_device("the graph", index, "the feature tensor", x)
@@ -50,20 +56,22 @@ def as_given(x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None) -
     return Edges(index, weight, size[1])
 
 
-def laid_out(x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None) -> Edges:
+def laid_out(
+    x: Tensor, graph: Any, edge_weight: Any, num_targets: int | None, names: _Names = _SPMM
+) -> Edges:
     """`as_given`, with a raw graph swapped for its cached snapshot."""
     if isinstance(graph, Graph) or (torch.compiler.is_compiling() and view.has_dense_edges(graph)):
-        return as_given(x, graph, edge_weight, num_targets)
-    return _cached(x, graph, edge_weight, num_targets)
+        return as_given(x, graph, edge_weight, num_targets, names)
+    return _cached(x, graph, edge_weight, num_targets, names)
 
 
 @_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
 @_fork.on_one_thread_if_forked
-def _cached(x: Tensor, graph: Any, given: Any, num_targets: int | None) -> Edges:
+def _cached(x: Tensor, graph: Any, given: Any, num_targets: int | None, names: _Names) -> Edges:
     if _torch.is_traced(x):
-        return as_given(x, graph, given, num_targets)
+        return as_given(x, graph, given, num_targets, names)
     if given is None and (found := cache.recall_matrix(graph, (x.shape[0], num_targets), x.device)):
         return Edges(found.structure.edges, found.weight, found.structure.size[1], found)
-    index, weight, num_targets, _ = as_given(x, graph, given, num_targets)
+    index, weight, num_targets, _ = as_given(x, graph, given, num_targets, names)
     adjacency, weight = view.snapshot(graph, index, weight, (x.shape[0], num_targets), given)
     return Edges(adjacency.structure.edges, weight, num_targets, adjacency)

@@ -67,7 +67,7 @@ def laid_out(
     return _cached(x, graph, edge_weight, rule, reverse)
 
 
-def _owner(graph: Any) -> Any:
+def owner_of(graph: Any) -> Any:
     """The object that holds the edges, for as long as a layout of them is of use."""
     if formats.is_a(graph, "torch_geometric.data", "Data") and graph.edge_index is not None:
         return graph.edge_index
@@ -75,7 +75,7 @@ def _owner(graph: Any) -> Any:
 
 
 def has_dense_edges(graph: Any) -> bool:
-    return isinstance(owner := _owner(graph), Tensor) and owner.layout == torch.strided
+    return isinstance(owner := owner_of(graph), Tensor) and owner.layout == torch.strided
 
 
 @_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
@@ -96,7 +96,7 @@ def snapshot(
     graph: Any, edges: Tensor, weight: Tensor | None, size: Size, given: Any, reverse: bool = False
 ) -> tuple[Adjacency, Tensor | None]:
     """`cache.lookup` of what was read from a raw `graph`, beside which weights may be `given`."""
-    owner = _owner(graph)
+    owner = owner_of(graph)
     if given is None and owner is graph:  # a matrix has values even when it has no weights
         weight = formats.unless_ones(weight)
     adjacency, weight = cache.lookup(owner, edges, weight, size, reverse=reverse)

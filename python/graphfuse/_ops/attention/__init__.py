@@ -1,0 +1,1 @@
+"""Graph attention: GAT, GATv2 and the scaled dot product."""

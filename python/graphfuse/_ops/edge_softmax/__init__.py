@@ -1,0 +1,1 @@
+"""The softmax over each target's edges."""
