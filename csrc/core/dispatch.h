@@ -49,3 +49,6 @@ struct ByDType {
 #define GRAPHFUSE_EXPORT_KERNEL(name)     \
   decltype(name##_table) name##_table = { \
       {name<float>, name<double>, name<Float16>, name<BFloat16>}};
+// For a kernel whose caller widens 16-bit tensors first, which halves the time to build it.
+#define GRAPHFUSE_EXPORT_WIDE_KERNEL(name) \
+  decltype(name##_table) name##_table = {{name<float>, name<double>}};

@@ -2,33 +2,30 @@
 #pragma once
 
 #include "core/math.h"
+#include "dropout/mask.h"
 
 namespace graphfuse::GRAPHFUSE_ISA {
 
-// The hash of python/graphfuse/_ops/dropout/mask.py, for consecutive elements whose indices have
-// the same high word.
+// The mask of consecutive elements whose indices have the same high word.
 template <class T>
 class MaskStream {
  public:
   GRAPHFUSE_INLINE MaskStream(int64_t seed, int64_t first)
-      : key_(Bits{} + static_cast<uint32_t>((seed >> 32) + (first >> 32) * kStride)) {
-    for (int lane = 0; lane < kLanes<T>; ++lane) counter_[lane] = lane * kStride;
-    counter_ += static_cast<uint32_t>(first) * kStride + static_cast<uint32_t>(seed);
+      : key_(Bits{} + static_cast<uint32_t>((seed >> 32) + (first >> 32) * kMaskStride)) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) counter_[lane] = lane * kMaskStride;
+    counter_ += static_cast<uint32_t>(first) * kMaskStride + static_cast<uint32_t>(seed);
   }
 
   // All ones in the lanes of the next vector that are dropped.
   GRAPHFUSE_INLINE auto next(int32_t threshold) {
-    Bits bits = (counter_ ^ (counter_ >> 16) ^ key_) * 0x21F0AAADu;
-    bits = (bits ^ (bits >> 15)) * 0x735A2D97u;
-    bits = (bits ^ (bits >> 15)) * 0x31848BABu;
-    counter_ += kLanes<T> * kStride;
+    const Bits bits = mask_hash(counter_, key_);
+    counter_ += kLanes<T> * kMaskStride;
     return __builtin_convertvector(bit_cast<SignedBits>(bits), decltype(Vec<T>{} < 0)) < threshold;
   }
 
  private:
   using Bits = typename VectorOf<uint32_t, 4 * kLanes<T>>::Type;
   using SignedBits = typename VectorOf<int32_t, 4 * kLanes<T>>::Type;
-  static constexpr uint32_t kStride = 0x61C88647;
 
   Bits key_, counter_{};
 };
@@ -43,8 +40,8 @@ class VectorEpilogue {
       : activation_(epilogue.activation),
         drops_(epilogue.seed),
         seed_(drops_ ? *epilogue.seed : 0),
-        threshold_(std::min<int64_t>(epilogue.p * 0x1p32, UINT32_MAX) + INT32_MIN),
-        kept_scale_(epilogue.p < 1 ? 1 / (1 - epilogue.p) : 0) {}
+        threshold_(mask_threshold(epilogue.p)),
+        kept_scale_(kept_scale(epilogue.p)) {}
 
   // Calls visit(at, lanes, factors) for each vector of the elements in [begin, end). A factor is 0
   // for an element that is dropped, else 1 / (1 - p).

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "core/buffer.h"
@@ -72,6 +73,16 @@ struct Layout {
   std::optional<ByRow> by_row;
   std::optional<ByBlock> by_block;
 };
+
+// Where the edges of one of `by_row`'s rows begin and end. A hub's pieces lie side by side.
+inline std::pair<int64_t, int64_t> edge_slots(const Layout& layout, int64_t row) {
+  const ByRow& by_row = *layout.by_row;
+  const int64_t begin = by_row.offsets[row], end = by_row.offsets[row + 1];
+  const int64_t piece = int64_t{by_row.columns[begin]} - layout.num_columns;
+  if (begin == end || piece < 0) return {begin, end};
+  const uint32_t* const pieces = &by_row.offsets[layout.num_rows + piece];
+  return {pieces[0], pieces[end - begin]};
+}
 
 struct LayoutOptions {
   int32_t block_rows;    // above 0: by block, with this many sources in a block

@@ -4,10 +4,6 @@
 #include "core/rows.h"
 #include "spmm/traversal.h"
 
-// Beside float32 peaks and shares, 16-bit features would save little, at twice the time to build.
-#define GRAPHFUSE_EXPORT_WIDE_KERNEL(name) \
-  decltype(name##_table) name##_table = {{name<float>, name<double>}};
-
 namespace graphfuse::GRAPHFUSE_ISA {
 
 // A matrix to write, past the cache if that is wanted and each vector is aligned.
@@ -189,6 +185,7 @@ void spmm_weight_gradient(const Context& context, const EdgeList& edges, const v
 }
 
 GRAPHFUSE_EXPORT_KERNEL(spmm_sum)
+// Beside float32 peaks and shares, 16-bit features would save little.
 GRAPHFUSE_EXPORT_WIDE_KERNEL(spmm_max)
 GRAPHFUSE_EXPORT_WIDE_KERNEL(spmm_max_gradient)
 GRAPHFUSE_EXPORT_WIDE_KERNEL(spmm_weight_gradient)

@@ -28,6 +28,11 @@ def stored(x: Tensor) -> Tensor:
     return x if x.is_contiguous() and not x.is_neg() and x.data_ptr() else empty(x).copy_(x)
 
 
+def widened(x: Tensor) -> Tensor:
+    """For a kernel that is not built for 16 bits."""
+    return x if x.element_size() > 2 else empty(x, dtype=torch.float32).copy_(x)
+
+
 def as_matrix(x: Tensor) -> Tensor:
     """[..., D] as a `stored` [rows, D]."""
     return stored(x) if x.dim() == 2 else stored(x).view(-1, x.shape[-1])

@@ -76,6 +76,31 @@ def build_layout(structure: Structure, transposed: bool, *options: int) -> c_cha
     return layout
 
 
+def layout_of(
+    structure: Structure,
+    transposed: bool,
+    options: tuple[int, ...],
+    edge_ids: bool,
+    passes: int = 1,
+) -> c_char:
+    """A kept layout. One that has edge ids also serves a caller that needs none.
+
+    The caller will make `passes`. Rows are clustered only once there have been enough to repay
+    that, so it must hold the layout while it uses it, and no bit may depend on the order of rows.
+    """
+    block_rows, cluster_rows, renumber = options
+    if structure.passes[transposed] < PASSES_BEFORE_CLUSTERING:
+        cluster_rows = 0
+    structure.passes[transposed] += passes
+    key = ("cpp", transposed, options)
+    clustered, has_ids, layout = structure.memo.get(key, (-1, False, None))
+    if clustered < cluster_rows or has_ids < edge_ids:
+        has_ids |= edge_ids
+        layout = build_layout(structure, transposed, block_rows, cluster_rows, renumber, has_ids)
+        structure.memo[key] = cluster_rows, has_ids, layout
+    return layout
+
+
 def laid_out(
     adjacency: Adjacency,
     transposed: bool,
@@ -83,21 +108,9 @@ def laid_out(
     dtype: torch.dtype,
     passes: int = 1,
 ) -> tuple[c_char, Tensor | None]:
-    """The layout, and the weights in the order of its slots, one head after another.
-
-    The caller will make `passes`. Rows are clustered only once there have been enough to repay
-    that, so it must hold these while it uses them, and no bit may depend on the order of rows.
-    """
-    structure, weight = adjacency.structure, adjacency.weight
-    (block_rows, cluster_rows, renumber), edge_ids = options, weight is not None
-    if structure.passes[transposed] < PASSES_BEFORE_CLUSTERING:
-        cluster_rows = 0
-    structure.passes[transposed] += passes
-    key = ("cpp", transposed, options, edge_ids)
-    clustered, layout = structure.memo.get(key, (-1, None))
-    if clustered < cluster_rows:
-        layout = build_layout(structure, transposed, block_rows, cluster_rows, renumber, edge_ids)
-        structure.memo[key] = cluster_rows, layout
+    """`layout_of`, and the weights in the order of its slots, one head after another."""
+    weight, key = adjacency.weight, ("cpp", transposed, options)
+    layout = layout_of(adjacency.structure, transposed, options, weight is not None, passes)
     if weight is None:
         return layout, None
 

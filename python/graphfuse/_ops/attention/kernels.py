@@ -93,6 +93,10 @@ class AttentionKernels(Protocol):
 
 @functools.cache
 def attention_kernels(backend: str) -> AttentionKernels:
+    if backend == "cpp":
+        from . import cpp
+
+        return cpp
     from . import plain
 
     return plain

@@ -19,6 +19,10 @@ class EdgeSoftmaxKernels(Protocol):
 
 @functools.cache
 def edge_softmax_kernels(backend: str) -> EdgeSoftmaxKernels:
+    if backend == "cpp":
+        from . import cpp
+
+        return cpp
     from . import plain
 
     return plain

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._backends import cpp
 from ..._graph.cpp import laid_out
 from ..._graph.structure import Adjacency, count_passes
-from ..._memory import empty
+from ..._memory import empty, widened
 from ..._precision import compute_dtype
 from ..propagate import cpp_plan
 from ..propagate.cpp import CACHES
@@ -37,11 +36,6 @@ def _gather(
     return out
 
 
-def _widened(x: Tensor) -> Tensor:
-    """Only the kernel for sums is built for 16 bits."""
-    return x if x.element_size() > 2 else empty(x, dtype=torch.float32).copy_(x)
-
-
 def add_up(adjacency: Adjacency, transposed: bool, x: Tensor, scale: Tensor | None) -> Tensor:
     row_scale, col_scale = (None, scale) if transposed else (scale, None)
     return _gather(_sum, adjacency, transposed, x, row_scale, col_scale)
@@ -50,13 +44,13 @@ def add_up(adjacency: Adjacency, transposed: bool, x: Tensor, scale: Tensor | No
 def maximum(
     adjacency: Adjacency, x: Tensor, sign: float, keep: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    wide, shape = _widened(x), (adjacency.structure.size[1], x.shape[1])
+    wide, shape = widened(x), (adjacency.structure.size[1], x.shape[1])
     peaks, ties = (empty(wide, *shape), empty(wide, *shape)) if keep else (None, None)
     return _gather(_max, adjacency, False, wide, sign, peaks, ties).to(x.dtype), peaks, ties
 
 
 def maximum_gradient(adjacency: Adjacency, x: Tensor, shares: Tensor, maxima: Maxima) -> Tensor:
-    return _gather(_max_gradient, adjacency, True, _widened(x), *maxima, shares).to(x.dtype)
+    return _gather(_max_gradient, adjacency, True, widened(x), *maxima, shares).to(x.dtype)
 
 
 def weight_gradient(
@@ -65,6 +59,6 @@ def weight_gradient(
     assert adjacency.weight is not None
     (sources, targets), heads = adjacency.structure.edges, count_heads(adjacency)
     out, weight = empty(shares, len(sources), heads), adjacency.weight.to(shares.dtype)
-    arguments = (heads, sources, targets, weight, _widened(x), *(maxima or (1.0, None)), shares)
+    arguments = (heads, sources, targets, weight, widened(x), *(maxima or (1.0, None)), shares)
     _weight_gradient((len(sources), x.shape[1] // heads), shares.dtype, *arguments, out)
     return out

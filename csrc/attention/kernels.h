@@ -1,0 +1,16 @@
+// Attention's passes over the edges. api.h describes the arguments.
+#pragma once
+
+#include <array>
+#include <limits>
+
+#include "attention/api.h"
+#include "core/dispatch.h"
+
+namespace graphfuse {
+
+GRAPHFUSE_DECLARE_KERNEL(attention_forward, const Layout&, const Attention&)
+GRAPHFUSE_DECLARE_KERNEL(attention_by_source, const Layout&, const Attention&)
+GRAPHFUSE_DECLARE_KERNEL(attention_by_target, const Layout&, const Attention&)
+
+}  // namespace graphfuse

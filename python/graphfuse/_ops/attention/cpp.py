@@ -1,0 +1,107 @@
+"""`AttentionKernels` on the CPU: choose a layout, allocate the results, and call csrc/attention/."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..._backends import cpp
+from ..._graph.cpp import layout_of
+from ..._graph.structure import Adjacency, Size
+from ..._memory import empty, widened
+from ..propagate.cpp import CACHES
+from .kernels import KINDS, Inputs, Kept, Settings, keeps_tilt
+
+_forward, _by_source, _by_target = (
+    cpp.kernel(f"attention_{name}") for name in ("forward", "by_source", "by_target")
+)
+_SEGMENT = 8  # edges per row and block that repay the steps that each such segment takes
+_LAST_LEVEL_BYTES = 32 << 20
+
+
+class _Attention(ctypes.Structure):
+    """`Attention` of csrc/attention/api.h."""
+
+    _fields_ = (
+        ("integers", ctypes.c_int64 * 4),
+        ("numbers", ctypes.c_double * 3),
+        ("tensors", ctypes.c_void_p * 19),
+    )
+
+
+cpp.check_size(_Attention, "attention_size")
+
+
+def block_rows(size: Size, num_edges: int, row_bytes: int) -> int:
+    """The columns in a block that stays in L2, or 0 if the graph is too small or too sparse."""
+    rows = min(max(CACHES.l2 // 2 // row_bytes, 1), 1 << 16)
+    blocks = -(-size[0] // rows)
+    return rows if blocks > 2 and num_edges >= _SEGMENT * blocks * size[1] else 0
+
+
+def _run(
+    kernel: Callable[..., None],
+    adjacency: Adjacency,
+    inputs: Inputs,
+    settings: Settings,
+    kept: Kept | None,
+    results: tuple[Tensor, Tensor | None],
+    gradients: Inputs | None = None,
+) -> None:
+    structure, transposed = adjacency.structure, kernel is _by_source
+    (value, *_, edge_attr, edge_proj), (_, heads, width) = inputs, inputs.value.shape
+    kind, factor, p, seed, edge_p, edge_seed = settings
+    size = structure.size[::-1] if transposed else structure.size
+    # A power of two, so that layers of similar widths share their layouts.
+    row_bytes = max(128, 1 << (width * value.element_size() - 1).bit_length())
+    options = block_rows(size, structure.edges.shape[1], row_bytes), 0, False
+    needs_ids = any(x is not None for x in (seed, edge_seed, edge_attr, results[1]))
+    layout = layout_of(structure, transposed, options, needs_ids, heads)
+
+    streams = size[1] * heads * width * value.element_size() >= _LAST_LEVEL_BYTES
+    integers = KINDS.index(kind), heads, 0 if edge_proj is None else len(edge_proj), streams
+    tensors = seed, edge_seed, *inputs, *(kept or [None] * 3), *results, *(gradients or ())
+    attention = _Attention(integers, (factor, p, edge_p), tuple(map(cpp.address, tensors)))
+    kernel((size[1], width), value.dtype, layout, attention)
+
+
+def _in_one_dtype(inputs: Inputs) -> Inputs:
+    value = widened(inputs.value)
+    others: list[Any] = [x if x is None else x.to(value.dtype) for x in inputs[1:]]
+    return Inputs(value, *others)
+
+
+def forward(
+    adjacency: Adjacency, inputs: Inputs, settings: Settings, keep: bool, wants_scores: bool
+) -> tuple[Tensor, Tensor | None, Kept | None]:
+    wide, (_, heads, width), kept = _in_one_dtype(inputs), inputs.value.shape, None
+    out = empty(wide.value, len(inputs.target), heads, width)
+    scores = empty(out, adjacency.structure.edges.shape[1], heads) if wants_scores else None
+    if keep:
+        tilt = empty(out) if keeps_tilt(inputs, settings, wants_scores) else None
+        kept = Kept(empty(out), empty(out, len(out), heads, 2), tilt)
+    _run(_forward, adjacency, wide, settings, kept, (out, scores))
+    return out.to(inputs.value.dtype), scores, kept
+
+
+def backward(
+    adjacency: Adjacency,
+    inputs: Inputs,
+    settings: Settings,
+    kept: Kept,
+    grad: Tensor,
+    d_scores: Tensor | None,
+    for_attr: bool,
+    for_proj: bool,
+) -> Inputs:
+    wide, wanted = _in_one_dtype(inputs), (True,) * 4 + (for_attr, for_proj)
+    found: list[Any] = [
+        empty(x) if is_wanted and x is not None else None
+        for x, is_wanted in zip(wide, wanted, strict=True)
+    ]
+    problem = adjacency, wide, settings, kept, (widened(grad), d_scores), Inputs(*found)
+    _run(_by_source, *problem)
+    if kept.tilt is None:
+        _run(_by_target, *problem)
+    return Inputs(*found)
