@@ -27,7 +27,7 @@ lint: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/clang-format --dry-run --Werror $(shell find csrc -type f) \
-		$(shell find tests -name '*.cpp' -o -name '*.[ch]')
+		$(shell find tests bench -name '*.cpp' -o -name '*.[ch]')
 
 bench: .venv-test/installed
 	@mkdir -p results

@@ -7,26 +7,47 @@ if sys.platform == "linux":
     # M_ARENA_MAX = 1. Other arenas keep freed pages resident, which would hide part of a peak.
     ctypes.CDLL(None).mallopt(-8, 1)
 
+import functools
+import gc
 from pathlib import Path
 
 import pytest
 import torch
 
-from graphs import Graphs
+import graphs
 from harness import Harness
 
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=Path, help="a folder of real graphs; see docs/performance.md")
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.addoption("--quick", action="store_true", help="toy sizes, to check that it all runs")
-    parser.addoption("--rounds", type=int, default=5, help="the most for a long case (default 5)")
+    parser.addoption("--full", action="store_true", help="every case, not only the quick set")
+    parser.addoption("--toy", "--quick", action="store_true", help="every case, at toy sizes")
+    parser.addoption("--rounds", type=int, help="of every case (default: 3 to 21, by its length)")
 
 
-@pytest.fixture(scope="session")
-def graphs(pytestconfig):
-    option = pytestconfig.getoption
-    return Graphs(option("--graphs"), torch.device(option("--device")), option("--quick"))
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: in the quick set")
+    if (folder := config.getoption("--graphs")) is not None and not folder.is_dir():
+        raise pytest.UsageError(f"--graphs: {folder} is not a folder")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Chooses the set, and orders it so that each graph is loaded once."""
+
+    def place(item):
+        name = item.callspec.params.get("graph", "") if hasattr(item, "callspec") else ""
+        return ["", *graphs.SOURCES].index(name.partition("+")[0])
+
+    if not (config.getoption("--full") or config.getoption("--toy")):
+        config.hook.pytest_deselected(items=[i for i in items if not i.get_closest_marker("quick")])
+        items[:] = [item for item in items if item.get_closest_marker("quick")]
+    items.sort(key=place)
+    gc.freeze()  # so that a collection between cases need not walk all of torch
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):
@@ -34,11 +55,42 @@ def pytest_benchmark_update_machine_info(config, machine_info):
     machine_info.update(
         torch=torch.__version__,
         threads=torch.get_num_threads(),
+        wait_policy=os.getenv("OMP_WAIT_POLICY"),
         gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     )
+    if device.type == "cpu":
+        from graphfuse._backends import cpp
+
+        machine_info["isa"] = cpp.ISAS[cpp.isa]
+
+
+@pytest.fixture(scope="session")
+def save_results(pytestconfig):
+    """pytest-benchmark itself saves only at the end, which a process out of memory never sees."""
+    session = pytestconfig._benchmarksession
+    session.get_machine_info = functools.cache(session.get_machine_info)
+    return lambda: session.json and session.benchmarks and session.handle_saving()
 
 
 @pytest.fixture
-def harness(benchmark, graphs, pytestconfig):
-    rounds = 1 if graphs.quick else pytestconfig.getoption("--rounds")
-    return Harness(benchmark, graphs.device, rounds)
+def harness(benchmark, pytestconfig, save_results):
+    option = pytestconfig.getoption
+    torch.manual_seed(0)
+    yield Harness(benchmark, torch.device(option("--device")), option("--toy"), option("--rounds"))
+    if not option("--toy"):
+        save_results()
+        gc.collect()
+
+
+@pytest.fixture
+def graph(request, harness, pytestconfig):
+    return graphs.load(
+        request.param, pytestconfig.getoption("--graphs"), harness.device, harness.toy
+    )
+
+
+def pytest_generate_tests(metafunc):
+    """`@cases(...)` names a graph, and the fixture of that name loads it."""
+    if table := getattr(metafunc.function, "cases", None):
+        names, rows = table
+        metafunc.parametrize(names, rows, indirect=["graph"] * ("graph" in names))

@@ -1,59 +1,32 @@
-"""GCN+ by graphfuse and by each peer. `build` returns a differentiable function of h."""
+"""The peers of GCN+ and ResNorm, each a differentiable function of one matrix, and training."""
 
 from collections.abc import Callable
 from typing import Any
 
 import pytest
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-import graphfuse as gf
 from graphfuse._cli import peers
 from graphs import BenchGraph
-from harness import skip_unless_it_fits
+from harness import Run
 
 Call = Callable[[Tensor], Tensor]
 
-LOOPS = tuple(f"{method} loop" for method in peers.CPU_METHODS)
-PYG = ("PyG CSR", "PyG edge_index")
 TELEPORT = 0.1  # alpha = 9
 
 
-def build(name: str, graph: BenchGraph, width: int, K: int, mode: str = "plain") -> Call:
-    """`mode` is "plain", "beta", "last step" or "every step"."""
-    if name == "graphfuse":
-        fused = graph.fused
-        if mode in ("plain", "beta"):
-            return lambda h: gf.gcn_plus(h, fused, K=K, repulsion=0.5 * (mode == "beta"))
-        return lambda h: gf.gcn_plus_resnorm(h, fused, K=K, every_step=mode == "every step")
-    device = graph.edge_index.device
-    if name in LOOPS:
-        method = name.removesuffix(" loop")
-        if method not in peers.methods(device):
-            pytest.skip(f"{method} does not run on {device.type}")
-        return _loop(graph, method, K, mode)
-    if name != "PyG CSR":  # the rest keep a message per edge, and a scaled copy of it
-        skip_unless_it_fits(2 * 4 * graph.num_edges * width, device)
-    if name == "compiled reference":
-        fused = graph.fused
-        return torch.compile(lambda h: gf.reference.gcn_plus(h, fused, K=K), dynamic=False)
-    return (
-        _torch_scatter(graph, K) if name == "torch-scatter" else _pyg(graph, K, name == "PyG CSR")
-    )
+def resnorm(x: Tensor) -> Tensor:
+    """The defaults of `gf.resnorm`, in the form that compiles to the fastest code."""
+    variance, mean = torch.var_mean(x, 1, correction=0, keepdim=True)
+    nstd = (variance + 1e-5).sqrt()
+    factor = nstd.mean() ** 0.5 * nstd**-0.6
+    return x * factor + (nstd / nstd.amax() - 1) * mean * factor
 
 
-def _loop(graph: BenchGraph, method: str, K: int, mode: str) -> Call:
-    if mode == "beta":
-        return _repelling_loop(graph, method, K)
-    if mode == "plain":
-        return peers.gcn_plus_loop(graph.matrices, method, K)
-    norm = torch.compile(gf.reference.resnorm, dynamic=False)
-    if mode == "last step":
-        loop = peers.gcn_plus_loop(graph.matrices, method, K)
-        return lambda h: norm(loop(h))
-    forward, backward = (
-        peers.product(matrix * (1 - TELEPORT), method) for matrix in graph.matrices
-    )
+def loop_with_norm(graph: BenchGraph, method: str, K: int, norm: Call) -> Call:
+    """GCN+ with `norm` after every step."""
+    forward, backward = (peers.product(one * (1 - TELEPORT), method) for one in graph.matrices)
 
     def run(h: Tensor) -> Tensor:
         z, scaled = h, TELEPORT * h
@@ -64,7 +37,8 @@ def _loop(graph: BenchGraph, method: str, K: int, mode: str) -> Call:
     return run
 
 
-def _repelling_loop(graph: BenchGraph, method: str, K: int) -> Call:
+def repelling_loop(graph: BenchGraph, method: str, K: int) -> Call:
+    """GCN+ with a repulsion of 0.5."""
     beta = 0.5 / graph.num_nodes
     degree = graph.edge_index[1].bincount(minlength=graph.num_nodes)[:, None] + 1
     push = 0.5 / degree / (9 + beta)
@@ -85,26 +59,48 @@ def _repelling_loop(graph: BenchGraph, method: str, K: int) -> Call:
     return lambda h: peers.Linear.apply(h, forward, backward)
 
 
-def _pyg(graph: BenchGraph, K: int, from_csr: bool) -> Call:
-    from torch_geometric.nn import APPNP
+def has_avx512(device: torch.device) -> bool:
+    if device.type != "cpu":
+        return False
+    from graphfuse._backends import cpp
 
-    if from_csr:  # normalised beforehand, which is PyG's best case
-        layer, matrix = APPNP(K, TELEPORT, normalize=False), graph.matrices[0]
-        return lambda h: layer(h, matrix)
-    layer = APPNP(K, TELEPORT, cached=True)
-    return lambda h: layer(h, graph.edge_index, graph.weight)
+    return cpp.ISAS[cpp.isa] == "avx512"
 
 
-def _torch_scatter(graph: BenchGraph, K: int) -> Call:
-    segment_csr = pytest.importorskip("torch_scatter").segment_csr
-    matrix = graph.matrices[0]
-    offsets, columns = matrix.crow_indices().long(), matrix.col_indices().long()
-    values = matrix.values()[:, None]
+def with_avx2(run: Run) -> Run:
+    """Limits graphfuse alone: torch and FBGEMM choose their instruction set once, as they load."""
+    from graphfuse._backends import cpp
 
-    def run(h: Tensor) -> Tensor:
-        z = h
-        for _ in range(K):
-            z = segment_csr(z.index_select(0, columns).mul_(values), offsets).lerp(h, TELEPORT)
-        return z
+    def limited() -> Any:
+        before, cpp.isa = cpp.isa, cpp.ISAS.index("avx2")
+        try:
+            return run()
+        finally:
+            cpp.isa = before
 
-    return run
+    return limited
+
+
+def dgl_graph(edge_index: Tensor, num_nodes: int) -> Any:
+    """With 32-bit ids, and every format built."""
+    built = pytest.importorskip("dgl").graph(tuple(edge_index.int()), num_nodes=num_nodes)
+    built.create_formats_()
+    return built
+
+
+def epoch_of(model: nn.Module, inputs: tuple[Any, ...], labels: Tensor) -> Callable[[], Tensor]:
+    """One step of full-batch training, which returns the loss."""
+    optimizer = torch.optim.Adam(model.train().parameters())
+
+    def epoch() -> Tensor:
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(*inputs), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return epoch
+
+
+def is_finite(result: Tensor) -> None:
+    assert result.isfinite().all()

@@ -1,156 +1,206 @@
-"""Checking, timing and weighing one contender of one case."""
+"""The one way of timing: graphfuse and its rivals are checked, and then take turns."""
 
-import ctypes
-import gc
-import sys
+import math
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from operator import truediv
-from pathlib import Path
-from statistics import median
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import pytest
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gpu.cases import FULL
-from gpu.timing import in_turns
-from graphfuse._cli.measure import forward_backward, relative_error, wait_for
-from report import OURS
+from graphfuse._cli.measure import relative_error, seconds, wait_for
+from report import CEILING, EDGE_INDEX, PEER, VARIANT, YARDSTICK
+from weighing import weighed
+
+Run = Callable[[], Any]
+Check = Callable[[Any], None]
 
 # Both sides of a check are rounded, and the peers sum hubs of 18,000 neighbours in one run.
-AGREEMENT = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}
-_SECONDS_PER_CONTENDER = 4
-_SHORT_SECONDS = 0.2  # a shorter case is at the mercy of noise, so it uses all of its time
+_AGREEMENT = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}
+_TURN_SECONDS = 0.03  # a shorter run is repeated within its turn
+_CASE_SECONDS = 3  # a case gets the rounds that fit this, within the limits below
+_MOST_ROUNDS, _FEWEST_ROUNDS = 21, 5
+_LONG_ROUND_SECONDS, _LONG_ROUNDS = 6, 3
+_CLOSE = 1.3  # a peer whose trial is within this factor of the best may still be the strongest
 
 
-def _kilobytes(file: str, field: str) -> int:
-    line = next(line for line in Path(file).read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) * 1024
+def cases(names: str, *rows: Any) -> Callable[[Any], Any]:
+    """`parametrize`, where the value of "graph" is a name for `graphs.load`."""
+
+    def attach(test: Any) -> Any:
+        test.cases = names.split(), [row if isinstance(row, tuple) else (row,) for row in rows]
+        return test
+
+    return attach
 
 
-def in_use(device: torch.device) -> int:
-    """Bytes in use now. It also restarts the peak."""
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        return torch.cuda.memory_allocated(device)
-    if sys.platform != "linux":
-        return 0
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    return _kilobytes("/proc/self/status", "VmRSS")
+def quick(*values: Any) -> Any:
+    """A row of `cases` that is in the quick set."""
+    return pytest.param(*values, marks=pytest.mark.quick)
 
 
-def peak(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return _kilobytes("/proc/self/status", "VmHWM") if sys.platform == "linux" else 0
-
-
-def peak_of(run: Callable[[], Any], device: torch.device) -> int:
-    """On a new thread, so that the scratch memory that graphfuse keeps for a thread is counted."""
-    before = in_use(device)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(run).result()
-    return peak(device) - before
-
-
-def skip_unless_it_fits(needed: int, device: torch.device) -> None:
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-    else:
-        free = _kilobytes("/proc/meminfo", "MemAvailable") if sys.platform == "linux" else needed
-    if needed > free:
-        pytest.skip(f"does not fit: needs about {needed / 1e9:.0f} GB, {free / 1e9:.0f} GB free")
-
-
-def agreeing_with(expected: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+def agreeing_with(expected: Sequence[Tensor]) -> Check:
     def check(results: Sequence[Tensor]) -> None:
         for actual, wanted in zip(results, expected, strict=True):
-            assert relative_error(actual, wanted) <= AGREEMENT[torch.float32]
+            assert relative_error(actual, wanted) <= _AGREEMENT[actual.dtype]
 
     return check
 
 
-def epoch_of(model: nn.Module, x: Tensor, adjacency: Any, classes: int) -> Callable[[], None]:
-    """One step of full-batch training, on random labels."""
-    optimizer = torch.optim.Adam(model.parameters())
-    labels = torch.randint(classes, (len(x),), device=x.device)
+class Rival(NamedTuple):
+    role: str
+    name: str
+    prepare: Callable[[], Run]  # does all that a user would do only once; may call pytest.skip
+    scale: float = 1.0  # for its times, if it does another amount of work
 
-    def epoch() -> None:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x, adjacency), labels).backward()
-        optimizer.step()
 
-    return epoch
+def peer(name: str, prepare: Callable[[], Run]) -> Rival:
+    """Computes the same without graphfuse. Only the strongest is reported."""
+    return Rival(PEER, name, prepare)
+
+
+def on_edge_index(prepare: Callable[[], Run]) -> Rival:
+    """The peer that most users start from, which is reported even if it is not the strongest."""
+    return Rival(EDGE_INDEX, "PyG, edge_index", prepare)
+
+
+def variant(name: str, run: Run) -> Rival:
+    """graphfuse under another setting, which gets a row of its own beside the same peer."""
+    return Rival(VARIANT, name, lambda: run)
+
+
+def yardstick(name: str, run: Run, scale: float = 1.0) -> Rival:
+    """No peer: it computes something else, or is graphfuse too."""
+    return Rival(YARDSTICK, name, lambda: run, scale)
+
+
+def ceiling(name: str, prepare: Callable[[], Run], scale: float = 1.0) -> Rival:
+    """Moves the bytes that graphfuse has to move, and does nothing else."""
+    return Rival(CEILING, name, prepare, scale)
+
+
+@dataclass
+class _Entrant:
+    rival: Rival
+    run: Run
+    trial: float  # seconds
+    peak_bytes: int | None
+    times: list[float] = field(default_factory=list)
+
+    @property
+    def calls(self) -> int:
+        return math.ceil(_TURN_SECONDS / self.trial)
+
+    def record(self) -> dict[str, Any]:
+        names = {"name": self.rival.name, "role": self.rival.role}
+        return names | {"seconds": self.times, "trial": self.trial, "peak_bytes": self.peak_bytes}
 
 
 class Harness:
-    def __init__(self, benchmark: Any, device: torch.device, rounds: int) -> None:
-        self.benchmark, self.device, self.rounds = benchmark, device, rounds
+    def __init__(self, benchmark: Any, device: torch.device, toy: bool, rounds: int | None) -> None:
+        self.benchmark, self.device, self.toy = benchmark, device, toy
+        self.rounds = rounds or (1 if toy else None)
 
-    def time(
+    def compile(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        backend = "eager" if self.toy else "inductor"
+        return torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
+
+    def compare(
         self,
+        topic: str,
         case: str,
-        contender: str,
-        run: Callable[[], Any],
-        check: Callable[[Any], None] | None = None,
-        **facts: float,
+        ours: Run,
+        rivals: Sequence[Rival] = (),
+        *,
+        check: Check | None = None,
+        warm_calls: int = 1,
+        weighs: bool = False,
+        **facts: Any,
     ) -> None:
-        """Run once to check the result and warm up, then time, and take the peak memory."""
-        start = time.perf_counter()
-        result = run()
-        wait_for(self.device)
-        seconds = time.perf_counter() - start
-        if check is not None:
-            check(result)
-        del result
-        rounds = max(2, int(_SECONDS_PER_CONTENDER / seconds))
-        if seconds > _SHORT_SECONDS or self.rounds == 1:
-            rounds = min(rounds, self.rounds)
-        before = in_use(self.device)
+        """Times `ours` in turns with its rivals. `facts` go to report.py.
+
+        `check` judges the results of graphfuse and of each peer. Without one, they must agree.
+        A peer that fails is left out, and fails the test once the others have been timed.
+        """
+        for _ in range(1 if self.toy else warm_calls):
+            ours()
+        own, results = self._try(Rival("", "graphfuse", lambda: ours), weighs)
+        if needs_peer := check is None:
+            check = agreeing_with(results)
+        else:
+            check(results)
+        del results
+        entrants, left_out, failures = self._admit(rivals, check, weighs)
+        if needs_peer and not any(one.rival.role in (PEER, EDGE_INDEX) for one in entrants):
+            raise failures[0] if failures else pytest.skip.Exception(f"no peer ran: {left_out}")
+        del check
         self.benchmark.group = case
-        self.benchmark.pedantic(lambda: (run(), wait_for(self.device))[1], rounds=rounds)
-        most = peak_of(run, self.device) if contender == OURS else peak(self.device) - before
-        self.benchmark.extra_info.update(contender=contender, peak_bytes=most, **facts)
+        self._take_turns(own, entrants)
+        self.benchmark.extra_info.update(
+            topic=topic,
+            calls=own.calls,
+            peak_bytes=own.peak_bytes,
+            rivals=[one.record() for one in entrants],
+            left_out=left_out,
+            **facts,
+        )
+        if failures:
+            raise failures[0]
 
-    def time_paired(
-        self,
-        case: str,
-        contender: str,
-        runs: Callable[[str], Callable[[], Any]],
-        check: Callable[[Any], None] | None = None,
-    ) -> None:
-        """Times `runs(contender)`. A peer then takes turns with graphfuse, for the ratios."""
-        self.time(case, contender, run := runs(contender), check)
-        if contender != OURS:
-            size = FULL._replace(device=self.device, rounds=self.rounds)
-            ratios = sorted(map(truediv, *in_turns([run, runs(OURS)], size)))
-            self.benchmark.extra_info.update(paired_ratio=median(ratios), paired_ratios=ratios)
+    def weigh(self, case: str, run: Run, check: Check) -> None:
+        """One run, for its peak memory alone."""
+        self.benchmark.group = case
+        result, most = self.benchmark.pedantic(weighed, (run, self.device), rounds=1)
+        check(result)
+        self.benchmark.extra_info.update(topic="memory", peak_bytes=most)
 
-    def time_op(
-        self,
-        case: str,
-        contender: str,
-        call: Callable[[Tensor], Tensor],
-        inputs: tuple[Tensor, Tensor],
-        expected: tuple[Tensor, Tensor] | None,
-        backward: bool,
-        **facts: float,
-    ) -> None:
-        """`inputs` is (x, the incoming gradient), and `expected` (the output, x's gradient)."""
+    def _try(self, rival: Rival, weighs: bool) -> tuple[_Entrant, Any]:
+        """One run, for its results, its peak memory and a first idea of its time."""
+        run = rival.prepare()
 
-        def run() -> tuple[Tensor, ...]:
-            if backward:
-                return forward_backward(call, *inputs)
-            with torch.no_grad():
-                return (call(inputs[0]),)
+        def timed() -> tuple[Any, float]:
+            start, results = time.perf_counter(), run()
+            wait_for(self.device)
+            return results, time.perf_counter() - start
 
-        def check(results: tuple[Tensor, ...]) -> None:
-            for actual, wanted in zip(results, expected or (), strict=False):
-                assert relative_error(actual, wanted) <= AGREEMENT[inputs[0].dtype]
+        (results, trial), most = weighed(timed, self.device) if weighs else (timed(), None)
+        if trial < 10 * _TURN_SECONDS and not self.toy:  # a first run of this length says little
+            trial = min(seconds(run, self.device) for _ in range(2))
+        return _Entrant(rival, run, max(trial, self.toy * _TURN_SECONDS), most), results
 
-        self.time(case if backward else f"{case}, forward only", contender, run, check, **facts)
+    def _admit(
+        self, rivals: Sequence[Rival], check: Check, weighs: bool
+    ) -> tuple[list[_Entrant], dict[str, str], list[Exception]]:
+        entrants, left_out, failures = [], {}, []
+        for rival in rivals:
+            try:
+                entrant, results = self._try(rival, weighs and rival.role in (PEER, EDGE_INDEX))
+                if rival.role in (PEER, EDGE_INDEX, VARIANT):
+                    check(results)
+                del results
+                entrants.append(entrant)
+            except pytest.skip.Exception as skip:
+                left_out[rival.name] = str(skip)
+            except Exception as error:
+                left_out[rival.name] = f"failed with {type(error).__name__}"
+                failures.append(error)
+        return entrants, left_out, failures
+
+    def _take_turns(self, own: _Entrant, entrants: list[_Entrant]) -> None:
+        """pytest-benchmark times graphfuse's turns, and the rivals go before each."""
+        trials = [one.trial for one in entrants if one.rival.role in (PEER, EDGE_INDEX)]
+        limit = _CLOSE * min(trials, default=0)
+        others = [one for one in entrants if one.rival.role != PEER or one.trial <= limit]
+        length = sum(one.trial * one.calls for one in (own, *others))
+        fitting = min(max(int(_CASE_SECONDS / length) | 1, _FEWEST_ROUNDS), _MOST_ROUNDS)
+        rounds = self.rounds or (_LONG_ROUNDS if length > _LONG_ROUND_SECONDS else fitting)
+
+        def turns_of_others() -> None:
+            for one in others:
+                one.times.append(one.rival.scale * seconds(one.run, self.device, one.calls))
+
+        self.benchmark.pedantic(
+            lambda: seconds(own.run, self.device, own.calls), setup=turns_of_others, rounds=rounds
+        )

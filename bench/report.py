@@ -1,4 +1,4 @@
-"""Turn the benchmark's JSON into the table and the chart of docs/performance.md.
+"""Turn the benchmark's JSON into the tables and the chart of docs/performance.md.
 
 python bench/report.py results/bench.json [more.json ...] [--docs docs]
 """
@@ -6,106 +6,212 @@ python bench/report.py results/bench.json [more.json ...] [--docs docs]
 import argparse
 import json
 import re
-from collections import defaultdict
+from operator import truediv
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-OURS = "graphfuse"
-# Shown, but no peers: they compute less, or are graphfuse too.
-_YARDSTICKS = ("F.layer_norm", "gf.resnorm alone", "accelerate without dropout=True")
-# Only where the best known peer was timed, and the ratio stands clear of the noise.
-_CHARTED = re.compile(r"GCN\+, (?!Cora|a fresh)")
-_VARIANTS = re.compile(r"forward only|weighted|shuffled|bfloat16|K = 4$(?<!256, K = 4)")
+# The roles of graphfuse's rivals, which harness.py explains.
+PEER, EDGE_INDEX, VARIANT = "peer", "edge_index", "variant"
+YARDSTICK, CEILING = "yardstick", "ceiling"
+
+_TOPICS = {
+    "propagation": ("Propagation", "#2b6cb0"),
+    "resnorm": ("ResNorm and dropout", "#2f855a"),
+    "aggregation": ("Aggregation", "#b7791f"),
+    "attention": ("Attention, 4 heads of 32", "#6b46c1"),
+    "epochs": ("Training epochs", "#c53030"),
+}
+_ISAS = {"avx512": "AVX-512", "avx2": "AVX2", "baseline": "SSE2 or NEON"}
+
+
+class Spread(NamedTuple):
+    median: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, values):
+        values = list(values)
+        return cls(median(values), min(values), max(values))
+
+    def __format__(self, spec):
+        spec = spec or (".1f" if self.median >= 5 else ".2f")
+        return "{:{spec}} ({:{spec}} to {:{spec}})".format(*self, spec=spec)
+
+
+class Case:
+    def __init__(self, title, facts, seconds):
+        self.title, self.facts, self.seconds = title, facts, seconds
+        self.topic = facts["topic"]
+        peers = self.rivals(PEER, EDGE_INDEX)
+        self.peer = min(peers, key=lambda rival: median(rival["seconds"]), default=None)
+
+    def rivals(self, *roles):
+        """Those that took turns."""
+        return [r for r in self.facts.get("rivals", ()) if r["role"] in roles and r["seconds"]]
+
+    def speed_up(self, rival):
+        return Spread.of(map(truediv, rival["seconds"], self.seconds))
+
+    def cost(self, rival):
+        return Spread.of(map(truediv, self.seconds, rival["seconds"]))
+
+    def with_variants(self):
+        yield self
+        for rival in self.rivals(VARIANT):
+            yield Case(f"The same {rival['name']}", self.facts, rival["seconds"])
 
 
 def load(paths):
-    """{case: {contender: facts}} and the machine. A later file's case replaces an earlier one's."""
+    """The cases and the machine. A later file's case replaces an earlier one's."""
     cases = {}
     for path in paths:
-        run, found = json.loads(path.read_text()), defaultdict(dict)
+        run = json.loads(path.read_text())
         for entry in run["benchmarks"]:
-            facts = {**entry["extra_info"], "seconds": entry["stats"]["min"]}
-            found[entry["group"]][facts["contender"]] = facts
-        cases.update(found)
-    return cases, run["machine_info"]
+            if facts := entry["extra_info"]:  # which a case lacks if it failed its check
+                seconds = [turn / facts.get("calls", 1) for turn in entry["stats"]["data"]]
+                cases[entry["fullname"]] = Case(entry["group"], facts, seconds)
+    return list(cases.values()), run["machine_info"]
 
 
-def fastest_peer(results):
-    peers = {name: facts for name, facts in results.items() if name not in (OURS, *_YARDSTICKS)}
-    return min(peers, key=lambda name: peers[name]["seconds"], default=None)
+def describe(machine):
+    if machine["gpu"]:
+        return f"{machine['gpu']}; torch {machine['torch']}"
+    cpu = machine["cpu"]
+    name = cpu.get("brand_raw", machine["machine"])
+    if "family" in cpu and "model" in cpu:  # a virtual machine may hide the rest of the name
+        name += f" (family {cpu['family']}, model {cpu['model']})"
+    threads = f"{machine['threads']} threads"
+    if machine["wait_policy"]:
+        threads += f" (OMP_WAIT_POLICY={machine['wait_policy']})"
+    return f"{name}, {_ISAS[machine['isa']]}, {threads}; torch {machine['torch']}"
 
 
-def _ms(facts):
-    ms = facts["seconds"] * 1e3
-    return f"{ms:,.0f}" if ms >= 100 else f"{ms:.3g}"
+def _ms(seconds):
+    ms = median(seconds) * 1e3
+    return f"{ms:,.0f}" if ms >= 99.5 else f"{ms:#.3g}"
 
 
 def _mb(facts):
-    return f"{max(facts['peak_bytes'], 0) / 1e6:,.0f}"
+    return f"{max(facts['peak_bytes'], 0) / 1e6:,.0f}" if facts and facts["peak_bytes"] else ""
 
 
-def _rate(facts):
-    return f"{facts['moved_bytes'] / facts['seconds'] / 1e9:.0f}" if "moved_bytes" in facts else ""
+def _table(header, rows):
+    """A name that ends in ">" is right-aligned. Empty columns are left out."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    lines = [[name.removesuffix(">") for name, *_ in columns]]
+    lines.append(["--:" if name.endswith(">") else "---" for name, *_ in columns])
+    lines += list(zip(*columns, strict=True))[1:]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if columns else ""
 
 
-def table(cases, machine):
-    device = machine["gpu"] or f"{machine['cpu']['brand_raw']}, {machine['threads']} threads"
-    lines = [
-        f"{device}; torch {machine['torch']}.",
-        "",
-        "| Case | ms | GB/s | Peak MB | Fastest peer: ms, peak MB | Speed-up | Over the others |",
-        "|---|--:|--:|--:|---|--:|---|",
+def _peers(cases):
+    rows = []
+    for case in (row for whole in cases if whole.peer for row in whole.with_variants()):
+        plain = "".join(f"{case.speed_up(rival)}" for rival in case.rivals(EDGE_INDEX))
+        speed_up = f"{case.speed_up(case.peer)}"
+        rows.append([case.title, _ms(case.seconds), case.peer["name"], speed_up, plain])
+    return _table(["case", "ms>", "strongest peer", "speed-up>", "over PyG on edge_index>"], rows)
+
+
+def _yardsticks(cases):
+    rows = [
+        [case.title, _ms(case.seconds), rival["name"], f"{case.cost(rival)}"]
+        for case in cases
+        for rival in case.rivals(YARDSTICK)
     ]
-    notes = []
-    for case, results in cases.items():
-        ours = results.get(OURS) or next(iter(results.values()))
-        if "units" in ours:
-            notes.append(f"{case}: {ours['units']:.1f} times `x * 2`.")
+    return _table(["case", "ms>", "yardstick, not a peer", "our time over its time>"], rows)
+
+
+def _notes(cases):
+    notes = {}
+    for case in cases:
+        for name, reason in case.facts.get("left_out", {}).items():
+            notes.setdefault(f"{name} is left out ({reason}) of: ", []).append(case.title)
+    return "\n".join(f"- {note}{'; '.join(titles)}." for note, titles in notes.items())
+
+
+def _memory(cases):
+    rows, notes = [], []
+    for case in cases:
+        if case.facts["peak_bytes"] is None:
             continue
-        cells = [case, _ms(ours), _rate(ours), _mb(ours), "", "", ""]
-        if OURS in results and (peer := fastest_peer(results)):
-            ratios = {name: facts["seconds"] / ours["seconds"] for name, facts in results.items()}
-            ratios |= {
-                name: f["paired_ratio"] for name, f in results.items() if "paired_ratio" in f
-            }
-            others = [
-                f"{name} {r:.{1 if r >= 1 else 2}f}"
-                for name, r in ratios.items()
-                if name not in (OURS, peer)
-            ]
-            cells[4] = f"{peer}: {_ms(results[peer])}, {_mb(results[peer])}"
-            cells[5:] = f"{ratios[peer]:.2f}", "; ".join(others)
-        lines.append(f"| {' | '.join(cells)} |")
-        if "held_bytes" in ours:
-            held, most = (ours[key] / ours["edges"] for key in ("held_bytes", "peak_bytes"))
-            notes.append(
-                f"The Graph holds {held:.1f} bytes an edge; building it peaks at {most:.1f}."
-            )
-    return "\n".join([*lines, "", *notes]).strip()
+        peer, plain = case.peer, next(iter(case.rivals(EDGE_INDEX)), None)
+        rows.append(
+            [case.title, _mb(case.facts), peer["name"] if peer else "", _mb(peer), _mb(plain)]
+        )
+        if held := case.facts.get("held_bytes_per_edge"):
+            notes.append(f"A Graph holds {held:.1f} bytes an edge.")
+    header = ["case", "peak MB>", "strongest peer", "its MB>", "MB of PyG on edge_index>"]
+    return [_table(header, rows), *notes]
 
 
-def chart(cases, path):
+def _ceilings(cases):
+    rates = [
+        [case.title, f"{Spread.of(case.facts['moved_bytes'] / s / 1e9 for s in case.seconds):.0f}"]
+        for case in cases
+        if case.topic == "ceilings"
+    ]
+    shares = [
+        [case.title, rival["name"], f"{case.speed_up(rival):.0%}"]
+        for case in cases
+        for rival in case.rivals(CEILING)
+    ]
+    return [_table(["ceiling", "GB/s>"], rates), _table(["case", "ceiling", "share>"], shares)]
+
+
+def tables(cases, machine):
+    def of(topic):
+        return [case for case in cases if case.topic == topic]
+
+    sections = {
+        heading: [_peers(of(topic)), _yardsticks(of(topic)), _notes(of(topic))]
+        for topic, (heading, _) in _TOPICS.items()
+    }
+    sections["Memory"] = _memory(cases)
+    sections["Ceilings"] = _ceilings(cases)
+    sections["Call overhead"] = [_yardsticks(of("overhead"))]
+    blocks = [f"{describe(machine)}. A ratio is a median of paired runs, with their range."]
+    for heading, parts in sections.items():
+        blocks += [f"### {heading}", *filter(None, parts)] if any(parts) else []
+    return "\n\n".join(blocks)
+
+
+def chart(cases, machine, path):
+    """The cases that ask for it, and every loss."""
     from matplotlib.figure import Figure
 
-    bars = {
-        case: (results[peer]["seconds"] / results[OURS]["seconds"], peer)
-        for case, results in cases.items()
-        if _CHARTED.match(case)
-        and not _VARIANTS.search(case)
-        and OURS in results
-        and (peer := fastest_peer(results))
-    }
-    figure = Figure(figsize=(10, 0.32 * len(bars) + 0.9), layout="constrained")
+    shown = [
+        case
+        for topic in _TOPICS
+        for case in cases
+        if case.topic == topic and case.peer
+        if case.facts.get("charted") or case.speed_up(case.peer).median < 1
+    ]
+    figure = Figure(figsize=(10, 0.235 * len(shown) + 1.2), layout="constrained")
     axes = figure.subplots()
-    drawn = axes.barh(list(bars), [ratio for ratio, _ in bars.values()], color="#2b6cb0")
-    axes.bar_label(drawn, [f"{r:.1f}x  {peer}" for r, peer in bars.values()], padding=4, size=8)
+    for row, case in enumerate(shown):
+        (middle, least, most), (heading, color) = case.speed_up(case.peer), _TOPICS[case.topic]
+        is_first = row == 0 or shown[row - 1].topic != case.topic
+        axes.barh(row, middle - 1, left=1, color=color, label=heading if is_first else None)
+        axes.plot([least, most], [row, row], color="black", linewidth=1)
+        text = f"{middle:.{1 if middle >= 1 else 2}f}x  {case.peer['name']}"
+        axes.text(max(most, 1) * 1.03, row, text, size=8, va="center")
+    spreads = [case.speed_up(case.peer) for case in shown]
+    low = min([1, *(spread.least for spread in spreads)]) * 0.9
+    high = max([2, *(spread.most for spread in spreads)])
+    ticks = [tick for tick in (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50) if low <= tick <= high]
+    axes.set(xscale="log", xlim=(low, high * (high / low) ** 0.45), ylim=(len(shown) - 0.4, -0.6))
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    axes.set_yticks(range(len(shown)), [case.title.replace("`", "") for case in shown])
+    axes.minorticks_off()
     axes.axvline(1, color="0.3", linewidth=0.8)
-    axes.margins(x=0.35, y=0.01)
-    axes.invert_yaxis()
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(
-        "Speed-up over the best hand-written PyTorch loop, forward and backward", size=9
-    )
+    caption = "Speed-up over the strongest peer, forward and backward: median and range"
+    axes.set_xlabel(f"{caption}\n{describe(machine)}", size=8)
+    figure.legend(loc="outside upper center", ncols=len(_TOPICS), fontsize=8, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
@@ -116,9 +222,10 @@ def main():
     parser.add_argument("--docs", type=Path, help="update performance.md and its chart there")
     args = parser.parse_args()
     cases, machine = load(args.json)
-    text = table(cases, machine)
+    text = tables(cases, machine)
     print(text)
-    chart(cases, args.docs / "img/speed.png" if args.docs else args.json[0].with_suffix(".png"))
+    picture = args.docs / "img/speed.png" if args.docs else args.json[0].with_suffix(".png")
+    chart(cases, machine, picture)
     if args.docs:
         page = args.docs / "performance.md"
         before, _, after = re.split(r"<!-- /?table -->", page.read_text())

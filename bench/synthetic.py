@@ -35,6 +35,11 @@ def cora_like(scale: float = 1.0, seed: int = 0) -> Tensor:
     return _long_tailed(seed, round(2_708 * scale), 1.97, 7, 0.6, 45, scattered=True)
 
 
+def tolokers_like(scale: float = 1.0, seed: int = 0) -> Tensor:
+    """11,758 nodes in 10 scattered communities, 1.0M edges, hubs of about 2,000."""
+    return _long_tailed(seed, round(11_758 * scale), 47, 10, 1.3, 30, scattered=True)
+
+
 def _long_tailed(
     seed: int,
     num_nodes: int,

@@ -1,35 +1,24 @@
-"""What a call costs when the work is next to none, in units of `x * 2`, forward and backward."""
+"""What a call costs when the work is next to none."""
 
-import statistics
-import time
 from functools import partial
 
-import pytest
 import torch
 
 import graphfuse as gf
-from report import OURS
-
-PAIRS, CALLS = 101, 50
+from harness import agreeing_with, cases, quick, yardstick
 
 
-def seconds(call, x, grad):
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        torch.autograd.grad(call(x), x, grad)
-    return time.perf_counter() - start
+@cases("name", quick("gcn_plus"), quick("resnorm"))
+def test_overhead(harness, name):
+    x, grad = torch.randn(2, 32, 8, device=harness.device)
+    graph = gf.Graph(torch.randint(32, (2, 100), device=harness.device), num_nodes=32)
+    options = {"graph": graph, "K": 2} if name == "gcn_plus" else {}
+    x.requires_grad_()
 
+    def run_of(call):
+        return lambda: torch.autograd.grad(call(x), x, grad)
 
-@pytest.mark.parametrize("name", ["gcn_plus, K = 2", "resnorm"])
-def test_overhead(benchmark, graphs, name):
-    x, grad = torch.randn(32, 8, requires_grad=True), torch.randn(32, 8)
-    graph = gf.Graph(torch.randint(32, (2, 100)), num_nodes=32)
-    call = gf.resnorm if name == "resnorm" else partial(gf.gcn_plus, graph=graph, K=2)
-    ratios = []
-
-    def pair():
-        ratios.append(seconds(call, x, grad) / seconds(lambda x: x * 2, x, grad))
-
-    benchmark.group = f"Overhead of {name}, 32 x 8"
-    benchmark.pedantic(pair, rounds=2 if graphs.quick else PAIRS)
-    benchmark.extra_info.update(contender=OURS, units=statistics.median(ratios))
+    ours, reference = (run_of(partial(getattr(of, name), **options)) for of in (gf, gf.reference))
+    case = f"`{name}`, 32 x 8{', K = 2, on a built Graph' if options else ''}"
+    rivals = [yardstick("`x * 2`", run_of(lambda x: x * 2))]
+    harness.compare("overhead", case, ours, rivals, check=agreeing_with(reference()))

@@ -1,101 +1,127 @@
-"""Building a Graph, memory at large K, and whole training epochs."""
+"""Whole training epochs after `accelerate`, and peak memory on a large graph."""
 
 import copy
+from functools import partial
 
-import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import APPNP, GCN
+from torch_geometric.nn import APPNP, GAT, GCN, GraphSAGE
 
 import graphfuse as gf
-from contenders import TELEPORT
+from contenders import TELEPORT, epoch_of, is_finite
 from graphfuse._cli import peers
-from graphfuse._cli.measure import forward_backward, relative_error
-from harness import AGREEMENT, epoch_of, in_use, peak_of
+from graphfuse._cli.measure import calls_until_warm, forward_backward
+from harness import agreeing_with, cases, on_edge_index, peer, quick
+
+TOPIC = "epochs"
 
 
-@pytest.mark.parametrize("name", ["graphfuse", "PyG edge_index"])
-def test_fresh_graph_on_every_call(harness, graphs, name):
-    graph = graphs["minibatch"]
-    edges = graph.edge_index[:, torch.randperm(graph.num_edges)]
-    layer = gf.FusedGCNPlus(1) if name == "graphfuse" else APPNP(1, TELEPORT)
-    inputs = graph.randn(128), graph.randn(128)
-    expected = forward_backward(peers.gcn_plus_loop(graph.matrices, "sparse.mm", 1), *inputs)
-    title = f"GCN+, a fresh edge_index of {graph.label} each call, D = 128, K = 1"
-    harness.time_op(title, name, lambda h: layer(h, edges.clone()), inputs, expected, backward=True)
-
-
-class AppnpModel(nn.Module):
-    def __init__(self):
+class Appnp(nn.Module):
+    def __init__(self, **options):
         super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 40))
-        self.propagation = APPNP(10, TELEPORT)
+        layers = nn.Linear(128, 64), nn.ReLU(), nn.Dropout(0.5), nn.Linear(64, 40)
+        self.encoder, self.propagation = nn.Sequential(*layers), APPNP(10, TELEPORT, **options)
 
-    def forward(self, x, edge_index):
-        return self.propagation(self.encoder(x), edge_index)
+    def forward(self, x, adjacency):
+        return self.propagation(self.encoder(x), adjacency)
 
 
-@pytest.mark.parametrize("name", ["graphfuse", "PyG edge_index"])
-@pytest.mark.parametrize("kind", ["APPNP", "3-layer GCN"])
-def test_epoch_after_accelerate(harness, graphs, kind, name):
-    graph = graphs["arxiv"]
-    torch.manual_seed(0)
-    plain = (AppnpModel() if kind == "APPNP" else GCN(128, 256, 3, 40)).to(graphs.device)
-    model = gf.accelerate(copy.deepcopy(plain)) if name == "graphfuse" else plain
-    if name == "graphfuse":
+MODELS = {
+    "APPNP": Appnp,
+    "3-layer GCN": partial(GCN, 128, 256, 3, 40, dropout=0.5),
+    "3-layer GraphSAGE": partial(GraphSAGE, 128, 256, 3, 40, dropout=0.5),
+}
+
+
+def random_labels(graph, classes):
+    return torch.randint(classes, (graph.num_nodes,), device=graph.edge_index.device)
+
+
+@cases(
+    "graph name", ("arxiv", "APPNP"), quick("arxiv", "3-layer GCN"), ("arxiv", "3-layer GraphSAGE")
+)
+def test_epoch(harness, graph, name):
+    """graphfuse starts from the plain model and the plain edge_index."""
+    x, labels, edges = graph.randn(128), random_labels(graph, 40), graph.edge_index.clone()
+    plain, normalizes = MODELS[name]().to(harness.device), "SAGE" not in name
+    fused = gf.accelerate(copy.deepcopy(plain), dropout=True)
+    with torch.no_grad():
+        check = agreeing_with([fused.eval()(x, edges)])
+
+    def epoch_on(adjacency, **options):
+        """The masks differ, so the models are compared with dropout off."""
+        model = MODELS[name](**options if normalizes else {}).to(harness.device)
+        model.load_state_dict(plain.state_dict())
         with torch.no_grad():
-            x = graph.randn(128)
-            error = relative_error(model(x, graph.edge_index), plain(x, graph.edge_index))
-        assert error <= AGREEMENT[torch.float32]
-    harness.time(
-        f"Training epoch, {kind}, {graph.label}",
-        name,
-        epoch_of(model, graph.randn(128), graph.edge_index, 40),
+            check([model.eval()(x, adjacency)])
+        return epoch_of(model, (x, adjacency), labels)
+
+    ones = x.new_ones(graph.num_edges)
+    matrix = graph.matrices[0] if normalizes else peers.csr(*edges.flip(0), ones, len(x))
+    # Prepared here, so that a model that disagrees stops the case before any timing.
+    on_csr, on_edges = epoch_on(matrix, normalize=False), epoch_on(edges, cached=True)
+    harness.compare(
+        TOPIC,
+        f"{name} epoch, {graph.label}",
+        epoch_of(fused, (x, edges), labels),
+        [peer("PyG, CSR", lambda: on_csr), on_edge_index(lambda: on_edges)],
+        check=is_finite,
+        warm_calls=calls_until_warm(256),
+        weighs=True,
+        charted=True,
     )
 
 
-@pytest.mark.parametrize("name", ["graphfuse", "3 embedding_bag products"])
-def test_graph_construction(harness, graphs, name):
-    graph = graphs["proteins"]
-    title = f"Graph from an unsorted edge_index, {graph.label}"
-    if name != "graphfuse":
-        multiply, x = peers.product(graph.matrices[0], "embedding_bag"), graph.randn(256)
-        return harness.time(title, name, lambda: multiply(multiply(multiply(x))))
-    edges, x = graph.edge_index[:, torch.randperm(graph.num_edges)], graph.randn(1)
-
-    def build():
-        """Layouts are built on first use, so this includes one narrow step in each direction."""
-        built = gf.Graph(edges, num_nodes=graph.num_nodes)
-        return built, forward_backward(lambda x: gf.propagate(x, built), x, x)[0]
-
-    def check(result):
-        assert relative_error(result[1], graph.matrices[0] @ x) <= AGREEMENT[torch.float32]
-
-    before = in_use(graphs.device)
-    kept = build()
-    held = in_use(graphs.device) - before
-    del kept
-    return harness.time(title, name, build, check, held_bytes=held, edges=graph.num_edges)
+@cases("graph", quick("tolokers"))
+def test_gat_epoch(harness, graph):
+    """Without dropout, so that the two must give the same losses, step by step."""
+    x, labels = graph.nodes or (graph.randn(10), random_labels(graph, 2))
+    plain = GAT(10, 128, 2, 2, heads=4).to(harness.device)
+    ours, theirs = (
+        epoch_of(model, (x, graph.edge_index), labels)
+        for model in (gf.accelerate(copy.deepcopy(plain)), plain)
+    )
+    for _ in range(5):
+        agreeing_with([theirs()])([ours()])
+    case, rivals = f"2-layer GAT epoch, {graph.label}", [on_edge_index(lambda: theirs)]
+    warm_calls = calls_until_warm(128)
+    harness.compare(
+        TOPIC, case, ours, rivals, check=is_finite, warm_calls=warm_calls, weighs=True, charted=True
+    )
 
 
-@pytest.mark.parametrize("kind", ["GCN+ with D = 256, K = 32", "a 3-layer GCN epoch"])
-def test_peak_memory(benchmark, graphs, kind):
-    """One run each. The GCN's figure includes laying out its raw edge_index."""
-    graph = graphs["proteins"]
-    if kind.startswith("GCN+"):
-        inputs, fused = (graph.randn(256), graph.randn(256)), graph.fused
+@cases("graph", "proteins")
+def test_memory_at_large_k(harness, graph):
+    """The square roots of the degrees are a fixed point of GCN+, which makes a cheap check."""
+    roots = (graph.edge_index[1].bincount(minlength=graph.num_nodes) + 1.0).sqrt()
+    x, grad = (torch.outer(roots, graph.randn(256)[0]) for _ in "xg")
 
-        def run(K=32):
-            forward_backward(lambda h: gf.gcn_plus(h, fused, K=K), *inputs)
+    def run(K):
+        return forward_backward(partial(gf.gcn_plus, graph=graph.fused, K=K), x, grad)
 
-        run(K=2)
-    else:
-        run = epoch_of(
-            gf.accelerate(GCN(8, 256, 3, 112)).to(graphs.device),
-            graph.randn(8),
-            graph.edge_index,
-            112,
-        )
-    benchmark.group = f"Memory: {kind}, {graph.label}"
-    most = benchmark.pedantic(peak_of, (run, graphs.device), rounds=1)
-    benchmark.extra_info.update(contender="graphfuse", peak_bytes=most)
+    run(2)
+    case = f"GCN+, {graph.label}, D = 256, K = 32"
+    harness.weigh(case, partial(run, 32), agreeing_with([x, grad]))
+
+
+LARGE_MODELS = {
+    "3-layer GCN": lambda: gf.accelerate(GCN(8, 256, 3, 112, dropout=0.5), dropout=True),
+    "3-layer GraphSAGE": lambda: gf.accelerate(
+        GraphSAGE(8, 256, 3, 112, dropout=0.5), dropout=True
+    ),
+}
+
+
+@cases("graph name", *(("proteins", name) for name in LARGE_MODELS))
+def test_memory_of_an_epoch(harness, graph, name):
+    """The first epoch on a plain edge_index, so the layouts count."""
+    graph.forget()
+    inputs = [graph.randn(8), graph.edge_index.view(2, -1)]  # a tensor that graphfuse has not seen
+    model = LARGE_MODELS[name]().to(harness.device)
+    epoch = epoch_of(model, inputs, random_labels(graph, 112))
+
+    def check(loss):
+        for result in (loss, *(parameter.grad for parameter in model.parameters())):
+            is_finite(result)
+
+    harness.weigh(f"{name}: a first epoch, {graph.label}", epoch, check)

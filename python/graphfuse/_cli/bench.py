@@ -44,16 +44,20 @@ def run(args: argparse.Namespace) -> int:
     def fused(h: Tensor) -> Tensor:
         return gf.gcn_plus(h, graph, K=args.steps)
 
-    ours = measure.forward_backward(fused, h, grad)
-    seconds = measure.best_seconds(fused, h, grad, args.rounds)
-    print(f"  {f'graphfuse ({gf.backend_for(h)})':<24}{seconds * 1e3:10.2f} ms")
+    for _ in range(measure.calls_until_warm(args.width, args.steps)):
+        results = measure.forward_backward(fused, h, grad)
     matrices = peers.propagation_matrices(index, weight, num_nodes)
-    for method in peers.methods(args.device):
-        loop = peers.gcn_plus_loop(matrices, method, args.steps, device=args.device)
-        gap = max(map(measure.relative_error, measure.forward_backward(loop, h, grad), ours))
-        theirs = measure.best_seconds(loop, h, grad, args.rounds)
+    methods = peers.methods(args.device)
+    loops = [peers.gcn_plus_loop(matrices, one, args.steps, device=args.device) for one in methods]
+    gaps = [
+        max(map(measure.relative_error, measure.forward_backward(loop, h, grad), results))
+        for loop in loops
+    ]
+    ours, *others = measure.median_seconds([fused, *loops], h, grad, args.rounds)
+    print(f"  {f'graphfuse ({gf.backend_for(h)})':<24}{ours * 1e3:10.2f} ms")
+    for method, theirs, gap in zip(methods, others, gaps, strict=True):
         print(
-            f"  {f'{method} loop':<24}{theirs * 1e3:10.2f} ms  {theirs / seconds:5.1f}x as long; "
+            f"  {f'{method} loop':<24}{theirs * 1e3:10.2f} ms  {theirs / ours:5.1f}x as long; "
             f"results differ by {gap:.0e}"
         )
     return 0

@@ -59,8 +59,8 @@ def _compare(graph: gf.Graph, edge_index: Tensor) -> bool:
     matrices = peers.propagation_matrices(edge_index, None, _NODES)
     method = peers.methods(graph.device)[0]
     loop = peers.gcn_plus_loop(matrices, method, _STEPS, device=graph.device)
-    ours = measure.best_seconds(fused, h, grad, rounds=5)
-    plain = measure.best_seconds(lambda h: gf.reference.resnorm(loop(h)), h, grad, rounds=5)
+    calls = [fused, lambda h: gf.reference.resnorm(loop(h))]
+    ours, plain = measure.median_seconds(calls, h, grad, rounds=5)
     print(f"  graphfuse      {ours * 1e3:8.1f} ms")
     print(f"  plain PyTorch  {plain * 1e3:8.1f} ms  ({method} loop; {plain / ours:.1f}x as long)")
     return agrees

@@ -2,11 +2,14 @@
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor
 
+from .._graph.structure import PASSES_BEFORE_CLUSTERING, count_passes
 from .._precision import float64_device
 
 TOLERANCE = 1e-5  # relative RMS error of a float32 result against float64
@@ -42,13 +45,25 @@ def wait_for(device: torch.device) -> None:
         getattr(torch, device.type).synchronize(*([] if device.type == "mps" else [device]))
 
 
-def best_seconds(call: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor, rounds: int) -> float:
-    """The fastest of several runs of forward plus backward."""
-    times = []
-    for _ in range(rounds):
-        wait_for(x.device)
-        start = time.perf_counter()
-        forward_backward(call, x, grad)
-        wait_for(x.device)
-        times.append(time.perf_counter() - start)
-    return min(times)
+def seconds(run: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """The mean time of so many calls in a row."""
+    wait_for(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    wait_for(device)
+    return (time.perf_counter() - start) / calls
+
+
+def calls_until_warm(width: int, steps: int = 1) -> int:
+    """The calls in float32 after which a graph has the layout that training would run on."""
+    return 1 + -(-PASSES_BEFORE_CLUSTERING // count_passes(torch.empty(0, width), steps))
+
+
+def median_seconds(
+    calls: Sequence[Callable[[Tensor], Tensor]], x: Tensor, grad: Tensor, rounds: int
+) -> list[float]:
+    """Of forward plus backward. The calls take turns, so that a slow spell hits them all."""
+    runs = [partial(forward_backward, call, x, grad) for call in calls]
+    times = [[seconds(run, x.device) for run in runs] for _ in range(rounds)]
+    return [median(own) for own in zip(*times, strict=True)]

@@ -9,10 +9,7 @@ from torch import Tensor
 from .. import _memory
 from .._backends import cpp
 from . import formats
-from .structure import Adjacency, Size, Structure
-
-# Clustering costs about as much as it saves over so many `Structure.passes`.
-PASSES_BEFORE_CLUSTERING = 32
+from .structure import PASSES_BEFORE_CLUSTERING, Adjacency, Size, Structure
 
 _copy_edges = cpp.function("copy_edges", c_char_p, c_int64, c_int64, c_void_p, c_void_p)
 _find_loops = cpp.function("find_loops", c_void_p, c_int64, c_void_p)

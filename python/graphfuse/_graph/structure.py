@@ -10,6 +10,9 @@ from .memo import Memo, memo_for
 
 Size = tuple[int, int]  # (S, T)
 
+# On a CPU, clustering costs about as much as it saves over so many `Structure.passes`.
+PASSES_BEFORE_CLUSTERING = 32
+
 
 def count_passes(x: Tensor, steps: int = 1) -> int:
     """What so many gathers of the rows of x add to `Structure.passes`."""
