@@ -1,25 +1,27 @@
 import pytest
 
 from graphfuse._ops.propagate import calls
-from graphfuse.pyg import _aggregating, _few_edges
+from graphfuse.pyg import _aggregating, _attending, _few_edges
 
 
 @pytest.fixture
 def iterations(monkeypatch):
-    """The width of the features in each fused propagation or aggregation."""
+    """The width of the features in each fused propagation, aggregation or attention."""
     widths = []
 
     def count(module, name, position):
         function = getattr(module, name)
 
         def counted(*arguments, **keywords):
-            widths.append(arguments[position].shape[-1])
+            x = arguments[position]
+            widths.append(getattr(x, "value", x).shape[-1])
             return function(*arguments, **keywords)
 
         monkeypatch.setattr(module, name, counted)
 
     count(calls, "apply", 0)
     count(_aggregating, "spmm", 1)
+    count(_attending, "attend", 1)
     return widths
 
 

@@ -28,7 +28,14 @@ AGGREGATING = {
     "GraphConv": {"in_channels": D, "out_channels": 4},
     "GINConv": {"nn": torch.nn.Linear(D, 4), "eps": 0.3},
 }
-BASIC = NORMALIZING | AGGREGATING | {"ChebConv": {"in_channels": D, "out_channels": 4, "K": 3}}
+ATTENDING = {
+    name: {"in_channels": D, "out_channels": 3, "heads": 2}
+    for name in ("GATConv", "GATv2Conv", "TransformerConv")
+}
+WITHOUT_ATTENTION = (
+    NORMALIZING | AGGREGATING | {"ChebConv": {"in_channels": D, "out_channels": 4, "K": 3}}
+)
+BASIC = WITHOUT_ATTENTION | ATTENDING
 FORMATS = ["edge_index", "EdgeIndex", "coo", "csr", "SparseTensor"]
 
 
@@ -65,7 +72,7 @@ def pair(name, dtype=torch.float64, device="cpu", **options):
 def call(layer, x, *graph):
     if getattr(layer, "original_name", type(layer).__name__) == "GCN2Conv":
         return layer(x, x.cos(), *graph)
-    if isinstance(layer, (pyg.SAGEConv, pyg.GINConv)):
+    if isinstance(layer, (pyg.SAGEConv, pyg.GINConv)) or type(layer).__name__ in ATTENDING:
         return layer(x, graph[0])  # they take no weights
     return layer(x, *graph)
 
@@ -84,7 +91,11 @@ def check_calls(ours, theirs, run, leaves):
         out = run(layer)
         inputs = [*leaves, *layer.parameters()]
         grad = torch.arange(out.numel()).view(out.shape).sin().to(out)
-        results.append([out, *torch.autograd.grad(out, inputs, grad, materialize_grads=True)])
+        grads = torch.autograd.grad(out, inputs, grad, materialize_grads=True)
+        if type(theirs).__name__ in ATTENDING:
+            # A softmax ignores a shift, so some are mere rounding, and need the others for scale.
+            grads = [torch.cat([each.flatten() for each in grads])[None]]
+        results.append([out, *grads])
     for position, (actual, expected) in enumerate(zip(*results, strict=True)):
         assert actual.dtype == expected.dtype
         assert_close(actual, expected, what=f"gradient {position}" if position else "output")

@@ -43,7 +43,9 @@ def fused_layers(model):
 @pytest.mark.parametrize(
     ("build", "count"),
     [
-        (EveryLayer, 6),
+        (EveryLayer, 7),
+        (lambda: pyg.GAT(D, 16, 2, 3, heads=4), 2),
+        (lambda: pyg.GAT(D, 16, 2, 3, heads=4, v2=True), 2),
         (lambda: pyg.GCN(D, 16, 3, 3, dropout=0.5), 3),
         (lambda: pyg.GraphSAGE(D, 16, 3, 3), 3),
         (lambda: pyg.GIN(D, 16, 2, 3), 2),
@@ -107,19 +109,22 @@ def test_the_log_says_what_was_swapped_left_and_fixed(caplog):
             "more": torch.nn.ModuleList(pyg.GCNConv(D, 3) for _ in range(5)),
             "dropping": pyg.APPNP(2, 0.1, dropout=0.5),
             "caching": pyg.SGConv(D, 3, cached=True),
-            "attention": pyg.GATConv(D, 3),
+            "attention": pyg.GATConv(D, 3, dropout=0.5),
+            "other": pyg.AGNNConv(),
             "mine": Mine(D, 3),
             "largest": pyg.LGConv(aggr="max"),
         }
     )
     gf.accelerate(model)
-    assert fused_layers(model) == [model.plain, *model.more, model.dropping, model.caching]
+    swapped = [model.plain, *model.more, model.dropping, model.caching, model.attention]
+    assert fused_layers(model) == swapped
     for expected in (
-        "accelerate swapped 8 of 11 layers in ModuleDict",
+        "accelerate swapped 9 of 12 layers in ModuleDict",
         "swapped plain, more.0, more.1, more.2 and 2 more (GCNConv)",
         "dropping (APPNP) now differs from PyG: edge dropout",
         "caching (SGConv) now differs from PyG: cached=True notices when x or the graph",
-        "left attention (GATConv): it has no fused form",
+        "attention (GATConv) now differs from PyG: a seed gives its attention dropout other masks",
+        "left other (AGNNConv): it has no fused form",
         "left mine (Mine): a subclass",
         "left largest (LGConv): aggr='max'",
     ):
@@ -133,8 +138,8 @@ def test_the_log_says_what_was_swapped_left_and_fixed(caplog):
 
 
 def test_a_model_with_nothing_to_swap_gets_a_warning(caplog):
-    gf.accelerate(pyg.GAT(D, 4, 2))
-    assert "no layer to swap in GAT" in caplog.text
+    gf.accelerate(pyg.EdgeCNN(D, 4, 2))
+    assert "no layer to swap in EdgeCNN" in caplog.text
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         gf.accelerate(pyg.GCN)
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from pyg_cases import BASIC, D, N, call, edges, in_format, pair
+from pyg_cases import BASIC, WITHOUT_ATTENTION, D, N, call, edges, in_format, pair
 
 import graphfuse as gf
 from support import assert_close
@@ -13,7 +13,7 @@ from support import assert_close
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore:Converting sparse"
 )
-each_layer = pytest.mark.parametrize("name", BASIC)
+each_layer = pytest.mark.parametrize("name", WITHOUT_ATTENTION)
 
 
 class Every(torch.nn.Module):

@@ -8,7 +8,20 @@ import pickle
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from pyg_cases import BASIC, FORMATS, NORMALIZING, D, N, call, check_same, edges, in_format, pair
+from pyg_cases import (
+    ATTENDING,
+    BASIC,
+    FORMATS,
+    NORMALIZING,
+    WITHOUT_ATTENTION,
+    D,
+    N,
+    call,
+    check_same,
+    edges,
+    in_format,
+    pair,
+)
 
 import graphfuse as gf
 import graphfuse.pyg as fused
@@ -92,7 +105,7 @@ def test_each_back_end_in_float32_with_learnable_weights(name, device):
     check_same(*pair(name, torch.float32, device), sample().to(weight), index, weight)
 
 
-@each_layer
+@pytest.mark.parametrize("name", WITHOUT_ATTENTION)
 @pytest.mark.parametrize("form", ["coo", "SparseTensor"])
 def test_gradient_in_a_matrix(name, form):
     index = edges()
@@ -111,6 +124,8 @@ def test_gradient_in_a_matrix(name, form):
     ids=str,
 )
 def test_message_passing_options_that_stay_fused(name, options, iterations):
+    if name in ATTENDING and "node_dim" in options:
+        pytest.skip("PyG sets it itself")
     index = edges()
     ours, theirs = pair(name, **options)
     theirs.decomposed_layers = 1  # which changes no result, and which some of PyG's layers fail on
@@ -132,7 +147,7 @@ def test_duplicate_loops_collapse_to_the_last(name, weighted):
     check_same(*pair(name), sample(), index, weights(index) if weighted else None)
 
 
-@pytest.mark.parametrize("name", [name for name in BASIC if name != "GCN2Conv"])
+@pytest.mark.parametrize("name", [name for name in WITHOUT_ATTENTION if name != "GCN2Conv"])
 def test_leading_dimensions(name):
     check_same(*pair(name), sample(2, 3, N, D), edges())
 

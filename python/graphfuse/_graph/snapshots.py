@@ -32,9 +32,13 @@ def take_structure(index: Tensor, size: Size | None) -> Structure:
 def _take_structure(index: Tensor, size: Size | None) -> Structure:
     backend = _backends.builder_for(index.device)
     copy = cpp_kernels().copy_edges if backend == "cpp" and _is_in_memory(index) else _copy_edges
-    structure = copy(index, size)
+    return adopt(copy(index, size))
+
+
+def adopt(structure: Structure) -> Structure:
+    """Make a snapshot of edges that are known to be valid, and that nobody else holds."""
     _structures[_identity(structure.edges), structure.size] = structure
-    graph_kernels(backend).prepare(structure)
+    graph_kernels(_backends.builder_for(structure.edges.device)).prepare(structure)
     return structure
 
 

@@ -14,6 +14,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from ._aggregating import GINConv, GraphConv, SAGEConv
+from ._attention import GATConv, GATv2Conv, TransformerConv
 from ._chebyshev import ChebConv
 from ._gcn import APPNP, GCN2Conv, GCNConv, LGConv
 from ._hops import MixHopConv, TAGConv
@@ -22,6 +23,8 @@ from ._sgc import SGConv, SSGConv
 __all__ = [
     "APPNP",
     "ChebConv",
+    "GATConv",
+    "GATv2Conv",
     "GCN2Conv",
     "GCNConv",
     "GINConv",
@@ -32,4 +35,5 @@ __all__ = [
     "SGConv",
     "SSGConv",
     "TAGConv",
+    "TransformerConv",
 ]

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch_geometric import EdgeIndex
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size, SparseTensor
 
@@ -15,7 +14,17 @@ from .._ops.spmm.functions import spmm
 from ._base import FusedLayer
 from ._few_edges import reduce_if_few
 from ._linear import add_bias, add_linear, commutes, own_result
-from ._obstacles import REDUCTIONS, as_vector, in_values, is_eager, is_matrix, is_plain_index
+from ._obstacles import (
+    REDUCTIONS,
+    as_vector,
+    ends,
+    in_ends,
+    in_values,
+    is_eager,
+    is_matrix,
+    is_plain_index,
+    stated_size,
+)
 
 # A CPU's matrix product does about this many multiply-adds while a gather fetches one element.
 _PRODUCTS_PER_GATHER = 12
@@ -27,23 +36,14 @@ class _Aggregating(FusedLayer):
 
     def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
         target, size = others
-        if not (target is None or (isinstance(target, Tensor) and target.dim() == x.dim())):
-            return "the features of sources and targets differ in rank"
+        if reason := in_ends(self, x, target, adjacency, size):
+            return reason
         if x.dim() > 2 and 0 in x.shape[:-2]:
             return "x is an empty batch"
-        if self.flow != "source_to_target" and (target is not x or size is not None):
-            return f"flow is {self.flow!r} in a bipartite graph"
-        if edge_weight is None and size is None and is_plain_index(adjacency):
+        if edge_weight is None and is_plain_index(adjacency):
             return None  # the usual call, which nothing below concerns
         if is_matrix(adjacency) and not self.fuse:  # PyG then has other rules for its values
             return "its fuse is False"
-        num_sources, num_targets = _stated_size(adjacency, size)
-        if num_sources is not None and num_sources != x.shape[-2]:
-            return "the size does not fit x"
-        if num_targets is not None and target is not None and num_targets != target.shape[-2]:
-            return "the size does not fit x"
-        if num_targets is None and target is None and isinstance(adjacency, EdgeIndex):
-            return "the number of targets is unknown"
         return in_values(adjacency, edge_weight, signed=True)
 
     def _aggregate(
@@ -96,7 +96,7 @@ class SAGEConv(_Aggregating, pyg.SAGEConv):
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         if torch.jit.is_scripting():
             return self._pyg_forward(x, edge_index, size)
-        source, target = _ends(x)
+        source, target = ends(x)
         if not self._fuses(source, edge_index, None, target, size):
             return self._pyg_forward(x, edge_index, size)
         if self.project and hasattr(self, "lin"):
@@ -123,7 +123,7 @@ class GraphConv(_Aggregating, pyg.GraphConv):
     ) -> Tensor:
         if torch.jit.is_scripting():
             return self._pyg_forward(x, edge_index, edge_weight, size)
-        source, target = _ends(x)
+        source, target = ends(x)
         if not self._fuses(source, edge_index, edge_weight, target, size):
             return self._pyg_forward(x, edge_index, edge_weight, size)
         out = self._aggregate_linear(self.lin_rel, source, target, edge_index, edge_weight, size)
@@ -138,29 +138,15 @@ class GINConv(_Aggregating, pyg.GINConv):
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         if torch.jit.is_scripting():
             return self._pyg_forward(x, edge_index, size)
-        source, target = _ends(x)
+        source, target = ends(x)
         if not self._fuses(source, edge_index, None, target, size):
             return self._pyg_forward(x, edge_index, size)
         out = self._aggregate(source, target, edge_index, None, size)
         return self.nn(out if target is None else _add_scaled(out, 1 + self.eps, target))
 
 
-def _ends(x: Any) -> tuple[Any, Any]:
-    """The features of the sources, and any of the targets."""
-    return (x[0], x[1]) if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
-
-
-def _stated_size(adjacency: Any, size: Size) -> tuple[Any, Any]:
-    """The numbers of sources and targets, or None. To PyG, an adjacency's own hold over `size`."""
-    if isinstance(adjacency, EdgeIndex):
-        return adjacency.sparse_size()
-    if is_matrix(adjacency):
-        return adjacency.size(1), adjacency.size(0)
-    return (None, None) if size is None else (size[0], size[1])
-
-
 def _num_targets(target: Tensor | None, adjacency: Any, size: Size) -> int | None:
-    return _stated_size(adjacency, size)[1] if target is None else target.shape[-2]
+    return stated_size(adjacency, size)[1] if target is None else target.shape[-2]
 
 
 def _pays_to_project(x: Tensor, width: int, adjacency: Any, num_targets: int | None) -> bool:

@@ -19,6 +19,7 @@ class FusedLayer(MessagePassing):
     """
 
     _reductions: tuple[str, ...] = ("sum",)
+    _stages = _obstacles.STAGES
     _has_own_stage = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -28,11 +29,13 @@ class FusedLayer(MessagePassing):
         # TorchScript knows a method by its `__name__`, and does not look far for annotations.
         cls._pyg_forward = _renamed(original.forward, "_pyg_forward")
         cls.__annotations__ = {**original.__annotations__, **cls.__annotations__}
-        names = (*_obstacles.STAGES, "propagate")
-        cls._has_own_stage = not all(_is_pygs(getattr(cls, name)) for name in names)
-        if cls._has_own_stage:  # the `propagate` that PyG generated may not fit it
-            own = MessagePassing.propagate if _is_pygs(cls.propagate) else cls.propagate
-            cls.propagate = cls._orig_propagate = cls._jinja_propagate = own
+        cls._has_own_stage = False
+        for caller, stages in cls._stages.items():
+            if not all(_is_pygs(getattr(cls, name)) for name in (caller, *stages)):
+                cls._has_own_stage = True  # and the caller that PyG generated may not fit it
+                own = getattr(MessagePassing if _is_pygs(getattr(cls, caller)) else cls, caller)
+                for prefix in ("", "_orig_", "_jinja_"):
+                    setattr(cls, prefix + caller, own)
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         # A first instance makes PyG generate its class's `propagate`, which is inherited. Given one

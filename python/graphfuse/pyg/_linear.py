@@ -15,7 +15,7 @@ from .. import _torch
 from ._obstacles import in_features, is_eager, is_watched
 
 
-def _is_bare(lin: Any) -> bool:
+def is_bare(lin: Any) -> bool:
     # A lazy width is set by a hook too.
     return type(lin) is pyg.Linear and not (is_watched(lin) or _torch.has_global_hooks())
 
@@ -23,7 +23,7 @@ def _is_bare(lin: Any) -> bool:
 def commutes(lin: Any, x: Any, weight_dtype: torch.dtype | None) -> bool:
     """Whether `lin` may change places with a propagation, with nothing but rounding to show."""
     return (
-        _is_bare(lin)
+        is_bare(lin)
         and in_features(x, -2) is None
         and x.dtype != torch.float16  # either order can overflow where the other does not
         and weight_dtype in (None, x.dtype)
@@ -38,7 +38,7 @@ def all_commute(lins: Iterable[Any], x: Tensor, weight_dtype: torch.dtype | None
 
 def add_linear(out: Tensor, lin: Any, x: Tensor, call: Callable[[Tensor], Tensor]) -> Tensor:
     """`out + call(x)`, where `call` is `lin` or its `forward`. May overwrite `out`."""
-    if not _is_bare(lin):
+    if not is_bare(lin):
         return out + call(x)
     weight, bias = lin.weight, lin.bias
     # Under autocast the dtypes differ.
@@ -51,7 +51,7 @@ def add_linear(out: Tensor, lin: Any, x: Tensor, call: Callable[[Tensor], Tensor
 
 def own_result(lin: Any, x: Tensor) -> Tensor:
     """`lin(x)` as a tensor that nobody else holds, as a hook might."""
-    if _is_bare(lin):
+    if is_bare(lin):
         return functional.linear(x, lin.weight, lin.bias)
     return lin(x).clone()
 

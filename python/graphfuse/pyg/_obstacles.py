@@ -9,14 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 from torch_geometric import nn as pyg
-from torch_geometric.typing import SparseTensor
+from torch_geometric.typing import Size, SparseTensor
 
 from .. import _checks, _torch
 
-STAGES = ("message", "aggregate", "message_and_aggregate", "update")
+# The methods that PyG generates for a class, and the stages that each of them calls.
+STAGES: dict[str, tuple[str, ...]] = {
+    "propagate": ("message", "aggregate", "message_and_aggregate", "update")
+}
+EDGE_STAGES = {"edge_updater": ("edge_update",)}
 _HOOKS = tuple(
     f"_{stage}_forward_{kind}"
-    for stage in ("propagate", "message", "aggregate", "message_and_aggregate")
+    for stage in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
     for kind in ("pre_hooks", "hooks")
 )
 _AGGREGATIONS = {
@@ -59,6 +63,20 @@ def as_vector(weight: Any) -> Any:
     return weight[:, 0] if isinstance(weight, Tensor) and weight.shape[1:] == (1,) else weight
 
 
+def ends(x: Any) -> tuple[Any, Any]:
+    """The features of the sources, and any of the targets."""
+    return (x[0], x[1]) if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
+
+
+def stated_size(adjacency: Any, size: Size) -> tuple[Any, Any]:
+    """The numbers of sources and targets, or None. To PyG, an adjacency's own hold over `size`."""
+    if isinstance(adjacency, EdgeIndex):
+        return adjacency.sparse_size()
+    if is_matrix(adjacency):
+        return adjacency.size(1), adjacency.size(0)
+    return (None, None) if size is None else (size[0], size[1])
+
+
 def in_layer(layer: pyg.MessagePassing, reductions: Collection[str]) -> str | None:
     """What calls for per-edge messages, whatever the input."""
     members = layer.__dict__
@@ -71,11 +89,12 @@ def in_layer(layer: pyg.MessagePassing, reductions: Collection[str]) -> str | No
             return "it has message-passing hooks"
     if is_watched(layer.aggr_module):
         return "its aggregation has hooks"
-    for stage in STAGES:
-        if stage in members or layer._has_own_stage:
-            return "a stage of its message passing is overridden"
-    if "propagate" in members and not _is_pygs(layer.propagate):  # explainers leave PyG's
-        return "its propagate is overridden"
+    for caller, stages in layer._stages.items():
+        for stage in stages:
+            if stage in members or layer._has_own_stage:
+                return "a stage of its message passing is overridden"
+        if caller in members and not _is_pygs(getattr(layer, caller)):  # explainers leave PyG's
+            return f"its {caller} is overridden"
     return None
 
 
@@ -122,6 +141,26 @@ def in_size(x: Tensor, adjacency: Any) -> str | None:
         sizes = (adjacency.size(0), adjacency.size(1))
     if any(size is not None and size != x.shape[-2] for size in sizes):
         return "the adjacency is not [N, N]"
+    return None
+
+
+def in_ends(
+    layer: pyg.MessagePassing, x: Tensor, target: Any, adjacency: Any, size: Size
+) -> str | None:
+    """For layers that take bipartite input."""
+    if not (target is None or (isinstance(target, Tensor) and target.dim() == x.dim())):
+        return "the features of sources and targets differ in rank"
+    if layer.flow != "source_to_target" and (target is not x or size is not None):
+        return f"flow is {layer.flow!r} in a bipartite graph"
+    if size is None and is_plain_index(adjacency):
+        return None  # the usual call, which nothing below concerns
+    num_sources, num_targets = stated_size(adjacency, size)
+    if num_sources is not None and num_sources != x.shape[-2]:
+        return "the size does not fit x"
+    if num_targets is not None and target is not None and num_targets != target.shape[-2]:
+        return "the size does not fit x"
+    if num_targets is None and target is None and isinstance(adjacency, EdgeIndex):
+        return "the number of targets is unknown"
     return None
 
 

@@ -9,6 +9,7 @@ from .. import pyg as drop_ins
 from .._accelerate import Fate
 from .._graph.formats import is_a
 from . import _obstacles
+from ._attending import AttendingLayer
 from ._base import FusedLayer
 
 _FUSED = {cls._pyg_class: cls for cls in (getattr(drop_ins, name) for name in drop_ins.__all__)}
@@ -66,6 +67,8 @@ def _caveats(layer: FusedLayer) -> Iterator[str]:
     differs = "now differs from PyG"
     if isinstance(layer, drop_ins.APPNP) and layer.dropout > 0:
         yield f"{differs}: edge dropout draws a fresh mask at each hop, where PyG's compounds"
+    if isinstance(layer, AttendingLayer) and layer.dropout > 0:
+        yield f"{differs}: a seed gives its attention dropout other masks"
     if getattr(layer, "cached", False):
         caches_x = isinstance(layer, (drop_ins.SGConv, drop_ins.SSGConv))
         inputs = "x or the graph" if caches_x else "the graph"

@@ -67,7 +67,9 @@ def read_graph(kind: str, inputs: Inputs, graph: Any, read: Any) -> rectangular.
     check_nodes(kind, inputs)
     value_name, _, target_name = _NAMES[kind]
     names = value_name, f"len({target_name})"
-    edges = read(inputs.value, as_stored(graph), None, inputs.target.shape[0], names)
+    edges = graph  # the drop-in layers have read theirs
+    if not isinstance(graph, rectangular.Edges):
+        edges = read(inputs.value, as_stored(graph), None, inputs.target.shape[0], names)
     check_edge_term(inputs, edges.pairs)
     if isinstance(graph, Graph) and graph._named_options:
         _advice.warn_once(

@@ -1,0 +1,114 @@
+"""`edge_attr` for a graph whose loops were replaced, with PyG's `fill_value` on the new ones.
+
+The result is as large as `edge_attr`, and backward needs it, so layers share one where they can.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.utils.loop import compute_loop_attr
+
+from .. import _fork, _memory
+from .._graph import snapshots
+from .._graph.cache import Stamp, stamp_of, vouches
+from .._graph.derived import Looped
+from .._precision import compute_dtype
+from ._obstacles import is_eager
+
+_KEY = "edge_attr with loops"
+_PIECE = 1 << 22  # elements, which bounds the temporaries
+
+
+class _Shared(NamedTuple):
+    result: Tensor
+    stamp: Stamp | None
+    fill: Any  # of a tensor, a copy
+    fill_stamp: Stamp | None
+
+
+def extend(attr: Tensor, looped: Looped, fill: Any) -> Tensor:
+    """The rows of `attr`, [E] or [E, F], for `looped.edges`. Nobody may edit the result."""
+    tensors = (attr, fill) if isinstance(fill, Tensor) else (attr,)
+    adjacency = looped.edges.keep_alive
+    if adjacency is None or any(x.requires_grad for x in tensors) or not is_eager(*tensors):
+        others = attr if looped.kept is None else attr.index_select(0, looped.kept)
+        return torch.cat([others, _loop_rows(others, looped, fill)])
+    memo = adjacency.memo
+    if _KEY in memo:
+        shared = memo.remember(_KEY, lambda: _build(attr, looped, fill))
+        if _serves(shared, attr, looped, fill):
+            return shared.result
+        del shared
+        memo.pop(_KEY, None)  # free the old copy before making the new one
+    own = _build(attr, looped, fill)
+    memo.remember(_KEY, lambda: own)  # unless another thread has stored its own since
+    return own.result
+
+
+@_fork.on_one_thread_if_forked
+@torch.inference_mode(False)  # autograd may have to save the result later
+def _build(attr: Tensor, looped: Looped, fill: Any) -> _Shared:
+    num_edges = looped.edges.pairs.shape[1]
+    result = _memory.empty(attr, num_edges, *attr.shape[1:])
+    others = result[: num_edges - looped.num_loops]
+    if looped.kept is None:
+        others.copy_(attr)
+    else:
+        torch.index_select(attr, 0, looped.kept, out=others)
+    is_sum = isinstance(fill, str) and fill in ("mean", "sum", "add")
+    result[len(others) :] = (_summed_rows if is_sum else _loop_rows)(others, looped, fill)
+    if isinstance(fill, Tensor):
+        return _Shared(result, stamp_of(attr), fill.clone(), stamp_of(fill))
+    return _Shared(result, stamp_of(attr), fill, None)
+
+
+def _loop_rows(others: Tensor, looped: Looped, fill: Any) -> Tensor:
+    pairs, count = looped.edges.pairs[:, : others.shape[0]], looped.num_loops
+    if not isinstance(fill, str):
+        return compute_loop_attr(pairs, others, count, False, fill)
+    # Over all the targets: PyG's layers fail if one of them has no loop.
+    targets = pairs[1].long().expand(2, -1)
+    return compute_loop_attr(targets, others, looped.edges.num_targets, False, fill)[:count]
+
+
+def _summed_rows(others: Tensor, looped: Looped, fill: str) -> Tensor:
+    """`_loop_rows` for a sum or a mean, with nothing else of the size of the edges."""
+    targets, shape = looped.edges.pairs[1], others.shape[1:]
+    sums = others.new_zeros(looped.edges.num_targets, *shape, dtype=compute_dtype(others.dtype))
+    counts = targets.new_zeros(len(sums), *(1 for _ in shape))
+    for piece in _pieces(others):
+        ids, rows = targets[piece].long().view(-1, *counts.shape[1:]), others[piece]
+        sums.scatter_add_(0, ids.expand_as(rows), rows.to(sums.dtype))
+        counts.scatter_add_(0, ids, counts.new_ones(()).expand_as(ids))
+    return (sums / counts.clamp_min_(1) if fill == "mean" else sums)[: looped.num_loops]
+
+
+@_fork.on_one_thread_if_forked
+def _serves(shared: _Shared, attr: Tensor, looped: Looped, fill: Any) -> bool:
+    """A CPU compares every value, which costs little beside attention. A GPU is not waited for."""
+    result, kept = shared.result, looped.kept
+    if isinstance(fill, Tensor) != isinstance(shared.fill, Tensor):
+        return False
+    if not isinstance(fill, Tensor):
+        is_same_fill = fill == shared.fill
+    elif fill.is_cpu:
+        is_same_fill = snapshots.matches(shared.fill, fill)
+    else:
+        is_same_fill = vouches(shared.fill_stamp, stamp_of(fill))
+    if not is_same_fill or (result.dtype, result.shape[1:]) != (attr.dtype, attr.shape[1:]):
+        return False
+    if not attr.is_cpu:
+        return vouches(shared.stamp, stamp_of(attr))
+    others = result[: len(result) - looped.num_loops]
+    for piece in _pieces(others):
+        rows = attr[piece] if kept is None else attr.index_select(0, kept[piece])
+        if not snapshots.matches(others[piece].flatten(), rows.flatten()):
+            return False
+    return True
+
+
+def _pieces(rows: Tensor) -> Iterator[slice]:
+    step = max(_PIECE // rows.shape[1:].numel(), 1)
+    return (slice(start, min(start + step, len(rows))) for start in range(0, len(rows), step))
