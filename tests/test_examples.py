@@ -30,8 +30,19 @@ def test_accelerate_example(caplog):
     assert_close(found["after"], found["before"])
 
 
-def test_dgl_example(monkeypatch):
+@pytest.fixture
+def dgl(monkeypatch):
     monkeypatch.setenv("DGLBACKEND", "pytorch")  # or DGL writes its choice to the home folder
-    pytest.importorskip("dgl")
+    return pytest.importorskip("dgl")
+
+
+def test_dgl_graph_example(dgl):
     found = run("dgl_graph")
     assert_close(found["ours"], found["theirs"])
+
+
+def test_dgl_blocks_example(dgl):
+    found = run("dgl_blocks")
+    assert all(block.num_src_nodes() > block.num_dst_nodes() for block in found["blocks"][1:])
+    assert_close(found["ours"], found["theirs"])
+    assert found["accuracy"] >= 0.9

@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 import torch
 from torch_geometric import nn as pyg
+from torch_geometric.explain.algorithm.utils import set_masks
 
 import graphfuse as gf
 from graphfuse import models
@@ -82,7 +85,10 @@ def pyg_layer(model, layer):
         conv = pyg.GATv2Conv
         state |= {"lin_l.bias": 0 * bias, "lin_r.bias": 0 * bias, "bias": bias}
         state["att"] = model.attentions[layer].att
-    module = conv(weight.shape[1], len(bias)).double()
+        _, heads, width = state["att"].shape
+        module = conv(weight.shape[1], width, heads).double()
+    else:
+        module = conv(weight.shape[1], len(bias)).double()
     module.load_state_dict(state)
     return module
 
@@ -96,6 +102,39 @@ def test_backbones_match_pyg_with_resnorm_on_every_layer(data, kind, layers):
         logits = gf.reference.resnorm(pyg_layer(model, layer)(h, edge_index), gamma=0.3)
         h = logits.relu()
     torch.testing.assert_close(model(x, edge_index), logits)
+
+
+@pytest.fixture(params=["with PyG", "without PyG"])
+def either_install(request, monkeypatch):
+    if request.param == "without PyG":
+        monkeypatch.setitem(sys.modules, "torch_geometric", None)
+    return request.param
+
+
+def test_gatv2_with_heads_matches_pyg(data, either_install, monkeypatch):
+    x, edge_index = data[0].requires_grad_(), torch.cat([torch.tensor([[3], [3]]), data[1]], 1)
+    model = make(models.GATv2, heads=3, attention_dropout=0.5, dropout=0.0)
+    outs = [model(x, g) for g in (edge_index, edge_index.int(), model.build_graph(edge_index, N))]
+    dropped = model.train()(x, edge_index)
+    monkeypatch.undo()
+    assert isinstance(model.attentions[0], pyg.GATv2Conv) == (either_install == "with PyG")
+    shapes = {key: value.shape for key, value in model.attentions.state_dict().items()}
+    assert shapes == {"0.att": (1, 3, HIDDEN // 3), "1.att": (1, 1, CLASSES)}
+    expected = pyg_layer(model, 1)(pyg_layer(model, 0)(x, edge_index).relu(), edge_index)
+    torch.testing.assert_close(outs, [expected] * 3)
+    grads = [torch.autograd.grad(out.square().sum(), x) for out in (outs[2], expected)]
+    torch.testing.assert_close(*grads)
+    assert not torch.allclose(dropped, expected)
+
+
+def test_gatv2_serves_explainers_and_torch_func(data):
+    (x, edge_index), model = data, make(models.GATv2)
+    found = torch.func.grad(lambda x: model(x, edge_index).square().sum())(x)
+    x.requires_grad_()
+    torch.testing.assert_close(found, *torch.autograd.grad(model(x, edge_index).square().sum(), x))
+    mask = torch.zeros(edge_index.shape[1], dtype=torch.float64, requires_grad=True)
+    set_masks(model, mask, edge_index)
+    assert torch.autograd.grad(model(x, edge_index).sum(), mask)[0].all()
 
 
 NORMS = {
@@ -176,6 +215,9 @@ def test_an_alpha_that_looks_like_a_teleport_probability_warns(kind):
         (lambda: models.GCN(4, 4, 2, norm="batchnorm"), "norm must be one of"),
         (lambda: models.GCN(4, 4, 2, layers=0), "layers must be at least 1"),
         (lambda: models.APPNP(4, 4, 2, dropout=1.0), "dropout must be in"),
+        (lambda: models.GATv2(4, 4, 2, heads=3), "divide the hidden width, 4; got 3"),
+        (lambda: models.GATv2(4, 4, 2, heads=0), "heads must be at least 1"),
+        (lambda: models.GATv2(4, 4, 2, attention_dropout=1.0), "attention_dropout must be in"),
         (lambda: models.GCNPlus(4, 4, 2, every_step=True), "every_step needs"),
         (lambda: models.GCN(4, 4, 2)(torch.eye(3), torch.tensor([[0], [1]])), "x has 3 features"),
         (lambda: models.GCNStar(4, 4, 2, repulsion=1.0), "repulsion must lie in"),

@@ -58,6 +58,15 @@ def test_result_file(command, capsys):
     assert again["runs"][0]["valid_loss"] == result["runs"][1]["valid_loss"]
 
 
+def test_the_flags_of_gatv2_change_the_run_and_are_recorded(command):
+    flags = ("", "--heads 4", "--heads 4 --attention-dropout 0.5")
+    results = [command(f"--model gatv2 --epochs 2 {more}") for more in flags]
+    assert len({result["runs"][0]["valid_loss"] for result in results}) == 3
+    assert results[2]["settings"].items() >= {"heads": 4, "attention_dropout": 0.5}.items()
+    with pytest.raises(ValueError, match="heads would have no effect on model gcn"):
+        command("--model gcn --heads 2")
+
+
 def test_an_interrupted_result_file_says_so(root, tmp_path, monkeypatch, capsys):
     fit, path = Trainer.fit, tmp_path / "r.json"
 

@@ -16,7 +16,7 @@ MODEL_OPTIONS = {
     "appnp": ("K", "alpha"),
     "gcn": ("layers",),
     "sage": ("layers",),
-    "gatv2": ("layers",),
+    "gatv2": ("layers", "heads", "attention_dropout"),
 }
 
 
@@ -51,6 +51,8 @@ class Settings:
     checkpoint: str = _setting(
         "loss", "keep the epoch of least validation loss, or of best score", ("loss", "score")
     )
+    heads: int = _setting(1, "attention heads of gatv2, which share the hidden width")
+    attention_dropout: float = _setting(0.0, "dropout of gatv2's attention weights")
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -59,7 +61,7 @@ class Settings:
                 raise ValueError(f"{spec.name} must be one of {', '.join(choices)}; got {value!r}")
             if not choices and not 0 <= value < math.inf:
                 raise ValueError(f"{spec.name} must be finite and not negative, got {value}")
-        for name in ("hidden", "layers", "lr", "epochs", "patience"):
+        for name in ("hidden", "layers", "heads", "lr", "epochs", "patience"):
             if getattr(self, name) == 0:
                 raise ValueError(f"{name} must be positive, got 0")
         if self.dataset == "Physics" and self.split == "public":

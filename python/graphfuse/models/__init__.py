@@ -2,8 +2,8 @@
 
 Every model is called as ``model(x, graph)`` and returns logits. ``x`` is dense, torch-sparse or
 `SparseFeatures`; ``graph`` is an ``edge_index`` or, to lay it out only once, the result of
-``model.build_graph(edge_index, num_nodes)``. A Graph built otherwise brings its own options.
-GATv2, and PairNorm, GraphNorm and DiffGroupNorm, need PyG.
+``model.build_graph(edge_index, num_nodes)``. A Graph built otherwise brings its own options,
+except to GATv2. PairNorm, GraphNorm and DiffGroupNorm need PyG.
 """
 
 from ._decoupled import APPNP, GCNPlus

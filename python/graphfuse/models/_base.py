@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import graphfuse as gf
 
 from .._ops.dropout.kernels import Epilogue
-from ._features import Features, SparseFeatures, dropout
+from ._features import Features, SparseFeatures, dense_dropout, dropout
 
 
 class NodeClassifier(nn.Module):
@@ -39,8 +39,11 @@ class NodeClassifier(nn.Module):
         if isinstance(x, Tensor) and x.layout != torch.strided:
             x = SparseFeatures(x)
         if not isinstance(graph, gf.Graph):
-            graph = self.build_graph(graph, x.shape[-2])
+            graph = self._as_graph(graph, x.shape[-2])
         return self._logits(self._drop(x), graph)
+
+    def _as_graph(self, edge_index: Tensor, num_nodes: int) -> Any:
+        return self.build_graph(edge_index, num_nodes)
 
     def _logits(self, x: Features, graph: Any) -> Tensor:
         raise NotImplementedError
@@ -53,7 +56,7 @@ class NodeClassifier(nn.Module):
         p = self.dropout if self.training else 0.0
         if isinstance(norm, gf.FusedResNorm) and norm._can_take_epilogue():
             return norm._normalize(h, Epilogue.draw(h, "relu", p))
-        return gf.dropout(h if norm is None else norm(h), p, activation="relu")
+        return dense_dropout(h if norm is None else norm(h), p, activation="relu")
 
 
 def _glorot(rows: int, columns: int) -> Tensor:

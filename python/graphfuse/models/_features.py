@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 import graphfuse as gf
 
+from .. import _torch
+
 
 class _Rows(NamedTuple):
     """The pattern of a CSR matrix."""
@@ -89,8 +91,14 @@ def project(x: Features, weight: Tensor) -> Tensor:
     return nn.functional.linear(x, weight.T.contiguous())
 
 
+def dense_dropout(x: Tensor, p: float, activation: str | None = None) -> Tensor:
+    """`gf.dropout`, or its formula where torch.func or forward-mode AD needs one."""
+    needs_formula = not torch.compiler.is_compiling() and _torch.is_transformed()
+    return (gf.reference.dropout if needs_formula else gf.dropout)(x, p, activation=activation)
+
+
 def dropout(x: Features, p: float) -> Features:
     """Training-mode dropout; of a sparse matrix it visits only the stored entries."""
     if isinstance(x, SparseFeatures):
-        return x._with_values(gf.dropout(x._values, p))
-    return gf.dropout(x, p)
+        return x._with_values(dense_dropout(x._values, p))
+    return dense_dropout(x, p)

@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 import graphfuse as gf
 
+from .. import _checks
+from .._graph.formats import is_a
+from ._attention import make_attention
 from ._base import NodeClassifier
 from ._features import Features, project
 from ._norms import make_norm
@@ -100,28 +103,48 @@ class GraphSAGE(_Stack):
 
 
 class GATv2(_Stack):
-    """Layers of PyG's ``GATv2Conv`` with one head. The keywords are `GCN`'s."""
+    """Layers of GATv2's attention, in which every node has one self loop.
+
+    The hidden layers split their width among ``heads``, and the last has one head.
+    ``attention_dropout`` drops attention weights in training. The other keywords are `GCN`'s.
+    """
 
     _branches = 2
 
     def __init__(
-        self, in_channels: int, hidden_channels: int, out_channels: int, **options: Any
+        self,
+        in_channels: int,
+        hidden_channels: int,
+        out_channels: int,
+        *,
+        heads: int = 1,
+        attention_dropout: float = 0.0,
+        **options: Any,
     ) -> None:
-        from torch_geometric.nn import GATv2Conv
-
         super().__init__(in_channels, hidden_channels, out_channels, **options)
-        self.attentions = nn.ModuleList()
-        for bias in self.biases:
-            attention = GATv2Conv(len(bias), len(bias), bias=False)
-            # The stack has already projected x, which PyG's own layers would need dense.
-            attention.lin_l = attention.lin_r = nn.Identity()
-            self.attentions.append(attention)
+        if _checks.count("heads", heads) < 1 or hidden_channels % heads:
+            raise ValueError(
+                f"heads must be at least 1 and divide the hidden width, {hidden_channels}; "
+                f"got {heads}"
+            )
+        if not 0 <= attention_dropout < 1:
+            raise ValueError(f"attention_dropout must be in [0, 1), got {attention_dropout}")
+        self.attentions = nn.ModuleList(
+            make_attention(len(bias), 1 if bias is self.biases[-1] else heads, attention_dropout)
+            for bias in self.biases
+        )
 
-    def build_graph(self, edge_index: Tensor, num_nodes: int) -> Tensor:
-        return edge_index.long()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if any(is_a(layer, "torch_geometric.nn", "GATv2Conv") for layer in self.attentions):
+            from ..pyg._swap import swap_layers
+
+            list(swap_layers(self.attentions))  # version 0.1.0 stored PyG's own layers
+
+    def _as_graph(self, edge_index: Tensor, num_nodes: int) -> Tensor:
+        """The layers lay it out once, and an explainer needs it as it is."""
+        return edge_index if edge_index.dtype == torch.int32 else edge_index.long()
 
     def _aggregate(self, h: Tensor, graph: Any, layer: int) -> Tensor:
-        if not isinstance(graph, Tensor):
-            raise TypeError("GATv2 weighs the edges itself: pass an edge_index, not a Graph")
         source, target = (half.contiguous() for half in h.chunk(2, dim=-1))
         return self.attentions[layer]((source, target), graph)

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, PairTensor, Size, SparseTensor
 
-OVERLOADS = {"forward": ["_alone", "_with_index", "_with_matrix"]}
+from ._base import FusedLayer
+
+_OVERLOADS = {"forward": ["_alone", "_with_index", "_with_matrix"]}
 WithIndex = tuple[Tensor, tuple[Tensor, Tensor]]
 WithMatrix = tuple[Tensor, SparseTensor]
 
 
-class Overloaded:
+class Overloaded(FusedLayer):
     """For `forward(x, edge_index, edge_attr, return_attention_weights)`."""
-
-    _pyg_forward: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        is_ours = getattr(cls, "forward", cls).__module__.startswith("graphfuse.")
-        cls.__overloads__ = OVERLOADS if is_ours else {}  # type: ignore[attr-defined]
+        is_ours = cls.forward.__module__.startswith("graphfuse.")  # and not a subclass's own
+        cls.__overloads__ = _OVERLOADS if is_ours else {}
 
     @property
     def _script_overloads(self) -> None:
