@@ -53,6 +53,8 @@ class BySource {
   }
 
   void add(const Batch& batch) {
+    prefetch_rows(batch, as_message_);
+    prefetch_rows(batch, in_score_);
     const PerEdge<T>& weights = edges_.weigh_again(batch);
     if (head_.kind == AttentionKind::kGat) {
       // The sum of weight leaky' (g . value) is value . (the sum of weight leaky' g).
@@ -127,6 +129,8 @@ class ByTarget {
   }
 
   void add(const Batch& batch) {
+    prefetch_rows(batch, sums_);
+    prefetch_rows(batch, att_sums_);
     const PerEdge<T>& weights = edges_.weigh_again(batch);
     edges_.differentiate();
     if (head_.kind == AttentionKind::kGat) {

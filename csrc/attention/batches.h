@@ -9,11 +9,15 @@
 namespace graphfuse::GRAPHFUSE_ISA {
 
 constexpr int kBatchEdges = 256;
+// How many edges ahead a loop asks for the rows that it will gather.
+constexpr int kAhead = 32;
+static_assert(kAhead <= kMaxLookahead);
 
-// A value for each edge of a batch. Whole vectors may be read and written past the last edge.
+// A value for each edge of a batch. Past the last there is room for whole vectors, and to look
+// ahead.
 template <class T>
 struct alignas(kCacheLine) PerEdge {
-  T values[kBatchEdges + kVectorBytes / sizeof(T)] = {};
+  T values[kBatchEdges + kAhead] = {};
 
   GRAPHFUSE_INLINE operator T*() { return values; }
   GRAPHFUSE_INLINE operator const T*() const { return values; }
@@ -82,9 +86,9 @@ class Batcher {
   __attribute__((noinline)) void flush() {
     if (batch_.size == 0) return;
     if (layout_.by_block) {
-      copy_columns(&layout_.by_block->columns[first_slot_]);
+      copy_columns(&layout_.by_block->columns[first_slot_], batch_.size);
     } else {
-      copy_columns(&layout_.by_row->columns[first_slot_]);
+      copy_columns(&layout_.by_row->columns[first_slot_], batch_.size + kAhead);
     }
     batch_.edge_ids = layout_.edge_ids.data() ? &layout_.edge_ids[first_slot_] : nullptr;
     worker_.add(batch_);
@@ -93,10 +97,11 @@ class Batcher {
 
  private:
   template <class Id>
-  GRAPHFUSE_INLINE void copy_columns(const Id* __restrict from) {
+  GRAPHFUSE_INLINE void copy_columns(const Id* __restrict from, int count) {
     int32_t* __restrict to = batch_.columns;
-    for (int i = 0, size = batch_.size, first = first_column_; i < size; ++i)
-      to[i] = first + from[i];
+    // Past the batch's end, a hub may name its pieces as columns.
+    const uint32_t first = first_column_, last = layout_.num_columns - 1;
+    for (int i = 0; i < count; ++i) to[i] = std::min<uint32_t>(first + from[i], last);
   }
 
   const Layout& layout_;
@@ -134,7 +139,7 @@ void walk_rows(const Layout& layout, int threads, const Shared& shared) {
 // A sweep is a few tiles, which take one block of sources after another.
 template <class Worker, class Shared>
 void walk_blocks(const Layout& layout, int threads, const Shared& shared) {
-  constexpr int64_t kSweepRows = 16384;  // their sums and a whole panel share the last cache
+  constexpr int64_t kSweepRows = 8192;  // their sums and a whole panel share the last cache
   const ByBlock& by_block = *layout.by_block;
   const int64_t sweeps = ceil_div(layout.num_rows, kSweepRows * threads) * threads;
   parallel_for(sweeps, threads, [&](int64_t index) {

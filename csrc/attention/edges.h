@@ -32,7 +32,6 @@ class Edges {
   // Sets `scores`, and for GAT `before_leaky`.
   void score(const Batch& batch) {
     batch_ = &batch;
-    if (!batch.is_cached) prefetch_columns();
     if (head_.x.edge_attr) terms_.read(batch);
     if (head_.kind == Kind::kGat) {
       score_numbers();
@@ -68,7 +67,8 @@ class Edges {
 
   // ds = weights * (g . message) - p * delta + the caller's gradient in the scores
   void differentiate() {
-    dot_rows(batch_->size, grads(), messages(), ds);
+    const auto [far, near] = far_and_near(messages(), grads());
+    dot_rows(batch_->size, far, near, ds);
     if (head_.attention.seed)
       transform(batch_->size, ds, [&](V dot, V factor) { return dot * factor; }, ds, factors_);
     transform(
@@ -105,14 +105,8 @@ class Edges {
   const int32_t* source_rows() const { return by_source_ ? rows_ : batch_->columns; }
   const int32_t* target_rows() const { return by_source_ ? batch_->columns : rows_; }
 
-  void prefetch_columns() const {
-    const auto ask_for = [&](const Padded<T>& matrix) GRAPHFUSE_INLINE_LAMBDA {
-      const EdgeRows<T> rows(matrix, batch_->columns);
-      for (int edge = 0; rows.data && edge < batch_->size; ++edge)
-        prefetch(rows[edge], rows.stride * sizeof(T));
-    };
-    ask_for(by_source_ ? targets_.query : sources_.key);
-    ask_for(by_source_ ? targets_.grad : sources_.value);
+  auto far_and_near(EdgeRows<T> of_sources, EdgeRows<T> of_targets) const {
+    return by_source_ ? std::pair(of_targets, of_sources) : std::pair(of_sources, of_targets);
   }
 
   void read_numbers(const Batch& batch) {
@@ -154,16 +148,16 @@ class Edges {
     const int size = batch_->size;
     const T factor = head_.factor;
     if (has_terms_) add_terms(head_.kind == Kind::kDot ? sources_.key : sources_.value, keys_);
+    const auto [far, near] = far_and_near(keys(), queries());
     if (head_.kind == Kind::kDot) {
       if (has_terms_) add_terms(sources_.value, messages_);
-      dot_rows(size, keys(), queries(), scores);
+      dot_rows(size, far, near, scores);
       transform(size, scores, [=](V dot) { return dot * factor; }, scores);
     } else {
-      reduce_rows(size, keys(), queries(), scores,
-                  [=, att = head_.att[0]](V sum, V key, V query, int64_t at) {
-                    const V z = key + query;
-                    return mul_add(z > 0 ? z : z * factor, load(att + at), sum);
-                  });
+      reduce_rows(size, far, near, scores, [=, att = head_.att[0]](V sum, V a, V b, int64_t at) {
+        const V z = a + b;
+        return mul_add(z > 0 ? z : z * factor, load(att + at), sum);
+      });
     }
   }
 
@@ -172,6 +166,7 @@ class Edges {
     for (int edge = 0; edge < batch_->size; ++edge) {
       const T *const row = rows[edge], *const term = terms_.terms()[edge];
       T* const to = out[edge];
+      prefetch(rows[edge + kAhead], rows.stride * sizeof(T));
       for (int64_t at = 0; at < rows.stride; at += kLanes<T>)
         store(to + at, load(row + at) + load(term + at));
     }

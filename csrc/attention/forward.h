@@ -30,6 +30,8 @@ class Forward {
 
   void add(const Batch& batch) {
     if (head_.kind != AttentionKind::kGat) edges_.number_rows(batch);
+    prefetch_rows(batch, sums_);
+    prefetch_rows(batch, positive_sums_);
     edges_.score(batch);
     if (head_.scores) {
       for (int edge = 0; edge < batch.size; ++edge)

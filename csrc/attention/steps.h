@@ -83,21 +83,25 @@ GRAPHFUSE_INLINE T largest_of(const Segment segment, const PerEdge<T>& values, T
 
 // out[edge] = the sum over a row of what add(sum, a[edge], b[edge], column) collects. An edge's
 // bits do not depend on its place in the batch, so backward finds forward's scores again.
+// Only `a` is prefetched: it is for the far end of the edges.
 template <class T, class Add>
 GRAPHFUSE_INLINE void reduce_rows(int size, const EdgeRows<T> a, const EdgeRows<T> b,
                                   PerEdge<T>& out, const Add add) {
   constexpr int kTogether = std::min(4, kLanes<T>);  // edges that share a loop over the columns
   for (int first = 0; first < size; first += kLanes<T>) {
     store(out + first, sum_each<T, kTogether>([&](int lane, Vec<T>* sums) GRAPHFUSE_INLINE_LAMBDA {
-            const T *left[kTogether], *right[kTogether];
+            const T *left[kTogether], *right[kTogether], *later[kTogether];
             GRAPHFUSE_UNROLL
             for (int i = 0; i < kTogether; ++i) {
-              left[i] = a[first + lane + i], right[i] = b[first + lane + i], sums[i] = Vec<T>{};
+              const int edge = first + lane + i;
+              left[i] = a[edge], right[i] = b[edge], later[i] = a[edge + kAhead];
+              sums[i] = Vec<T>{};
             }
             int64_t at = 0;
             do {
               GRAPHFUSE_UNROLL
               for (int i = 0; i < kTogether; ++i) {
+                prefetch(later[i] + at, 1);
                 sums[i] = add(sums[i], load(left[i] + at), load(right[i] + at), at);
               }
             } while ((at += kLanes<T>) < a.stride);
@@ -119,6 +123,13 @@ GRAPHFUSE_INLINE T dot(const T* a, const T* b, int64_t width) {
     sum = mul_add(load(a + at, lanes), load(b + at, lanes), sum);
   });
   return sum_as_pairs<T>(sum);
+}
+
+// The sums of a sweep through blocks outgrow the cache, so a batch asks for its own ahead of time.
+template <class T>
+GRAPHFUSE_INLINE void prefetch_rows(const Batch& batch, const Padded<T>& matrix) {
+  if (!batch.is_cached || !matrix[0]) return;
+  for (const Segment segment : batch) prefetch(matrix[segment.row], matrix.stride() * sizeof(T));
 }
 
 // One of a sweep's running sums. Before a segment is added, its row is multiplied by the segment's
@@ -183,11 +194,13 @@ __attribute__((noinline)) void add_weighted(const Batch& batch, const EdgeRows<T
                                             const std::array<const T*, kSums> weights,
                                             const std::array<Totals<T>, kSums>& totals) {
   add_edges<kSums>(batch, totals, [=](int edge) GRAPHFUSE_INLINE_LAMBDA {
-    return [=, row = x[edge]](int64_t at, Vec<T>* sums) GRAPHFUSE_INLINE_LAMBDA {
-      GRAPHFUSE_UNROLL
-      for (int k = 0; k < kSums; ++k)
-        sums[k] = mul_add(load(row + at), splat(weights[k][edge]), sums[k]);
-    };
+    return [=, row = x[edge], later = x[edge + kAhead]](int64_t at, Vec<T>* sums)
+               GRAPHFUSE_INLINE_LAMBDA {
+                 prefetch(later + at, 1);
+                 GRAPHFUSE_UNROLL
+                 for (int k = 0; k < kSums; ++k)
+                   sums[k] = mul_add(load(row + at), splat(weights[k][edge]), sums[k]);
+               };
   });
 }
 
