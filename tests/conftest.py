@@ -50,6 +50,22 @@ def cpp():
         yield
 
 
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def isa(request, monkeypatch, cpp):
+    from graphfuse._backends import cpp as library
+
+    if request.param not in library.SUPPORTED_ISAS:
+        pytest.skip(f"this processor lacks {request.param}")
+    monkeypatch.setattr(library, "isa", library.ISAS.index(request.param))
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def force_plan(monkeypatch, cpp):
     """force_plan(**fields) makes the C++ back end use that Plan, whatever the sizes."""

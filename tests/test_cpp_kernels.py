@@ -23,25 +23,9 @@ PLANS = {
 }
 
 
-@pytest.fixture(params=["baseline", "avx2", "avx512"])
-def isa(request, monkeypatch, cpp):
-    from graphfuse._backends import cpp as library
-
-    if request.param not in library.SUPPORTED_ISAS:
-        pytest.skip(f"this processor lacks {request.param}")
-    monkeypatch.setattr(library, "isa", library.ISAS.index(request.param))
-
-
 @pytest.fixture(params=PLANS)
 def forced_plan(request, force_plan):
     force_plan(**PLANS[request.param])
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def graph_with_hubs(num_nodes, num_edges, weighted):

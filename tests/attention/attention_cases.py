@@ -49,8 +49,8 @@ def caller(kind, graph, **options):
     return call
 
 
-def check(kind, graph, inputs, **options):
-    check_against_reference(caller(kind, graph, **options), *inputs)
+def check(kind, graph, inputs, grad=None, **options):
+    check_against_reference(caller(kind, graph, **options), *inputs, grad=grad)
 
 
 def run(api, kind, graph, inputs, grad=None, **options):

@@ -23,6 +23,7 @@ CALLS = {
     "filter": lambda lib, x, graph: lib.propagate(x, graph, x[:3].sin()),
     "spmm mean": lambda lib, x, graph: lib.spmm(graph, x, "mean"),
     "spmm max": lambda lib, x, graph: lib.spmm(graph, x, "max"),
+    "attention": lambda lib, x, graph: lib.gatv2(x[:, None], x.sin()[:, None], x[:1], graph)[:, 0],
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 

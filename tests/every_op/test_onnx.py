@@ -31,6 +31,7 @@ class Everything(torch.nn.Module):
             torch.stack(gf.node_stats(x), 1),
             gf.spmm(edges, x, "mean"),
             gf.spmm(edges, heads, "max", edge_weight=torch.stack([weight, -weight], 1)),
+            *gf.gat(heads, x[:, :2], x[:, 2:4], edges, return_weights=True),
         )
 
 

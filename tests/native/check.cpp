@@ -58,6 +58,16 @@ Values draw(int64_t count, int low, int high) {
 
 int32_t draw_below(int32_t limit) { return generator() % limit; }
 
+double plain_factor(uint64_t index) {
+  uint32_t bits = index * 0x61C88647 + kSeed;
+  bits ^= bits >> 16 ^ static_cast<uint32_t>((index >> 32) * 0x61C88647 + (kSeed >> 32));
+  for (const uint32_t multiplier : {0x21F0AAAD, 0x735A2D97}) {
+    bits *= multiplier;
+    bits ^= bits >> 15;
+  }
+  return bits * 0x31848BABu + 0x80000000u >= kP * 0x1p32 ? 1 / (1 - kP) : 0;
+}
+
 Values plain_affine(const Values& x, const Values& affine, int64_t width) {
   const size_t rows = x.size() / width;
   Values out(x.size());

@@ -24,6 +24,8 @@ using Half = _Float16;
 using Values = std::vector<double>;
 
 constexpr double kEps = 1e-5;
+constexpr int64_t kSeed = 0x49E3779B97F4A7C1;
+constexpr double kP = 0.25;
 
 // Adds a check to those that main() runs in every dtype and instruction set, at several sizes.
 bool add_check(void (*check)(const Context&));
@@ -130,6 +132,9 @@ struct Batch {
   int64_t size;
   std::vector<int64_t> of_row;
 };
+
+// Dropout's factor for an element, given kSeed and kP.
+double plain_factor(uint64_t index);
 
 // Plain loops for what both ResNorm and a step compute.
 Values plain_affine(const Values& x, const Values& affine, int64_t width);

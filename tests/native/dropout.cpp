@@ -5,19 +5,6 @@
 namespace graphfuse {
 namespace {
 
-constexpr int64_t kSeed = 0x49E3779B97F4A7C1;
-constexpr double kP = 0.25;
-
-double plain_factor(uint64_t index) {
-  uint32_t bits = index * 0x61C88647 + kSeed;
-  bits ^= bits >> 16 ^ static_cast<uint32_t>((index >> 32) * 0x61C88647 + (kSeed >> 32));
-  for (const uint32_t multiplier : {0x21F0AAAD, 0x735A2D97}) {
-    bits *= multiplier;
-    bits ^= bits >> 15;
-  }
-  return bits * 0x31848BABu + 0x80000000u >= kP * 0x1p32 ? 1 / (1 - kP) : 0;
-}
-
 // The value and the slope.
 std::pair<double, double> plain_activation(Activation activation, double x) {
   const double cdf = std::erfc(-x / std::sqrt(2)) / 2;

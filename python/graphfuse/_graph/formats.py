@@ -126,7 +126,7 @@ def check_ids(
                 hint = "(the rows of the features) " if name == "node" else ""
                 rule = f"{hint}is {size[i]}; ids must be below it"
                 if name != "source" and edges[0].max() < size[0]:
-                    rule += ". spmm takes the number of targets as num_targets"
+                    rule += ". A rectangular graph needs its own count of targets, num_targets"
             raise ValueError(f"edge_index has the {name} id {high}, but num_nodes {rule}")
     if size is None:
         size = (high + 1, high + 1) if is_part else inferred_size(high + 1, edges.shape[1])

@@ -1,4 +1,4 @@
-"""`AttentionKernels` on the CPU: choose a layout, allocate the results, and call csrc/attention/."""
+"""`AttentionKernels` on the CPU: choose a layout, allocate the results, call csrc/attention/."""
 
 import ctypes
 from collections.abc import Callable

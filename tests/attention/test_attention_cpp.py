@@ -1,0 +1,66 @@
+"""Every layout and instruction set of attention's C++, forced at small sizes."""
+
+import pytest
+import torch
+from attention_cases import block, check, each_kind, run, tensors
+
+import graphfuse as gf
+
+pytestmark = pytest.mark.usefixtures("cpp")
+CPP = "graphfuse._ops.attention.cpp"
+EVERYTHING = {"dropout": 0.2, "edge_dropout": 0.2, "return_weights": True}
+
+
+@pytest.fixture(params=["rows", "streamed", "blocks"])
+def layout(request, monkeypatch):
+    monkeypatch.setattr(f"{CPP}.block_rows", lambda *_: 48 * (request.param == "blocks"))
+    if request.param == "streamed":
+        monkeypatch.setattr(f"{CPP}._LAST_LEVEL_BYTES", 0)
+
+
+def with_hubs(size, num_edges):
+    """A hub in each direction, longer than a batch and than a piece of a row."""
+    edges = block(*size, num_edges)
+    edges[0, : num_edges // 4], edges[1, -num_edges // 4 :] = 3, 5
+    return edges
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_layout(isa, layout, kind, dtype):
+    """Targets have many edges. With few, a gradient can cancel to nothing but rounding errors."""
+    size = (100, 150) if dtype == torch.float32 else (300, 60)
+    edges = with_hubs(size, 3000)
+    check(kind, edges, tensors(kind, edges, 2, 32, None, size, dtype))
+    check(kind, edges, tensors(kind, edges, 3, 7, 9, size, dtype), **EVERYTHING)
+
+
+@each_kind
+def test_every_tail(isa, kind):
+    edges = block()
+    for width in (2, 8, 15, 16, 17, 50, 64, 80, 150):
+        check(kind, edges, tensors(kind, edges, 2, width, "raw" if width % 2 else None))
+
+
+@each_kind
+@pytest.mark.parametrize("term", [None, 2])
+def test_bits_do_not_depend_on_the_thread_count(layout, set_threads, kind, term):
+    size, results = (6000, 6000), []
+    edges = with_hubs(size, 40_000)
+    inputs = tensors(kind, edges, 2, 16, term, size)
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        results.append(run(gf, kind, edges.clone(), inputs, dropout=0.2))
+    for other in results[1:]:
+        assert all(map(torch.equal, results[0], other))
+
+
+@pytest.mark.parametrize(
+    ("num_nodes", "num_edges", "is_blocked"),
+    [(3000, 2 * 10**6, False), (170_000, 2 * 10**6, False), (130_000, 8 * 10**7, True)],
+)
+def test_only_large_dense_graphs_are_blocked(monkeypatch, num_nodes, num_edges, is_blocked):
+    from graphfuse._ops.attention import cpp
+
+    monkeypatch.setattr(cpp, "CACHES", cpp.CACHES._replace(l2=1 << 20))
+    assert bool(cpp.block_rows((num_nodes, num_nodes), num_edges, 128)) == is_blocked
