@@ -26,6 +26,11 @@ class Tuning(NamedTuple):
     ways: int = 1  # lanes that share a row's edges: fewer rounds for long rows, idle for short
     rows_per_sum: int = 16  # at least, for a program that writes a row of partial column sums
 
+    # Attention
+    head_threads: int = 32  # one warp, so that a score's sum needs no barrier
+    head_programs: int = 1 << 14  # for a block of heads: some five times what a card holds at once
+    term_elements: int = 1 << 24  # of the gradient in a projected edge term that exist at a time
+
     # L2
     cache_bytes: int = 50 << 20  # on a GPU, replaced by the size that it reports
     slab_bytes: int = 128  # of a row, where slabs keep the gather in L2: one cache line
@@ -56,6 +61,7 @@ INTERPRETER = Tuning(
     gather_rows=1024,
     neighbours=1,
     ways=32,
+    head_threads=1 << 16,
     cache_bytes=0,
     row_bytes=8192,
     small_edges=4096,
@@ -78,7 +84,7 @@ class Tile(NamedTuple):
         return -(-num_rows // self.rows), -(-width // self.columns)
 
 
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
@@ -102,8 +108,8 @@ def launch_config(
     On a GPU `num_rows` only decides whether a gather runs in slabs, so a kernel has two forms
     however many graphs it meets. A pass that `activates` needs registers for the activation too.
     """
-    narrowest = _power_of_two(-(-width // MAX_SLABS))
-    columns = max(min(_power_of_two(width), tuning.widest), narrowest)
+    narrowest = power_of_two(-(-width // MAX_SLABS))
+    columns = max(min(power_of_two(width), tuning.widest), narrowest)
     neighbours = ways = 1
     if work == "nodes":
         threads = tuning.stream_threads
@@ -120,7 +126,7 @@ def launch_config(
         threads = max(threads, columns // elements)  # a very wide row would spill from one warp
         rows = max(1, threads * elements // columns)
     else:
-        columns = min(_power_of_two(padded_width(width, itemsize)), tuning.widest)
+        columns = min(power_of_two(padded_width(width, itemsize)), tuning.widest)
         if work == "gather" or width > tuning.widest:
             slab_fits = num_rows * tuning.slab_bytes <= tuning.cache_bytes
             in_slabs = slab_fits and not fits_cache(num_rows, width, itemsize, tuning)
@@ -131,7 +137,7 @@ def launch_config(
         rows = min(max(1, tuning.gather_threads // threads_per_row), tuning.gather_rows)
         threads = rows * threads_per_row
     if tuning.fit:
-        rows = min(rows, _power_of_two(num_rows))
+        rows = min(rows, power_of_two(num_rows))
     # Without fused multiply-adds, statistics see exactly what is stored.
     options = {"num_warps": min(max(1, threads // tuning.warp_size), 16), "enable_fp_fusion": False}
     if tuning.registers is not None:
@@ -145,5 +151,5 @@ def piece_length(num_edges: int, longest: int, tuning: Tuning) -> int:
     Long enough that few rows are cut, short enough to leave thousands of tiles. Never far below the
     square root of the longest row, which bounds the rounding drift of both levels of its sum.
     """
-    by_size = min(max(_power_of_two(num_edges >> 17), 64), 1024)
-    return max(tuning.piece or by_size, _power_of_two(math.isqrt(longest) // 4))
+    by_size = min(max(power_of_two(num_edges >> 17), 64), 1024)
+    return max(tuning.piece or by_size, power_of_two(math.isqrt(longest) // 4))

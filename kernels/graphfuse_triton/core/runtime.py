@@ -173,10 +173,10 @@ def why_not(device: torch.device) -> str | None:
     return None
 
 
-def aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor, padded: int | None = None) -> Tensor:
     """`x`, or a copy padded with zero columns, whose rows can be read with 128-bit loads."""
-    width = x.shape[1]
-    padding = padded_width(width, x.element_size()) - width
+    width = x.shape[-1]
+    padding = (padded or padded_width(width, x.element_size())) - width
     if padding:
         return pad(x, (0, padding))
     return x.clone() if x.data_ptr() % VECTOR_BYTES else x

@@ -48,6 +48,18 @@ def map_rows(
 
 
 @triton.jit
+def rounded(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if _INTERPRETED and tl.bfloat16 == DTYPE:
+        # The interpreter's cast truncates, so round the bits as a GPU would.
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        nearest = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        nearest = value.to(DTYPE)
+    return nearest
+
+
+@triton.jit
 def store_rows(
     out: tl.tensor,
     row: tl.tensor,  # [R]
@@ -60,13 +72,7 @@ def store_rows(
 ) -> tl.tensor:
     """Round `value` to nearest, store it, and return it as stored. A row ends at WIDTH if given."""
     END: tl.constexpr = STRIDE if WIDTH is None else WIDTH
-    if _INTERPRETED and out.dtype.element_ty == tl.bfloat16:
-        # The interpreter's cast truncates, so round the bits as a GPU would.
-        bits = value.to(tl.uint32, bitcast=True)
-        bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        stored = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        stored = value.to(out.dtype.element_ty)
+    stored = rounded(value, out.dtype.element_ty)
     entry = out + row[:, None].to(tl.int64) * STRIDE + column
     tl.store(entry, stored, live[:, None] & (column < END), eviction_policy=EVICT)
     return stored.to(value.dtype)

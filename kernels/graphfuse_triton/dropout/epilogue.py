@@ -12,12 +12,18 @@ from graphfuse._ops.dropout.mask import kept_scale, threshold
 
 
 def epilogue_arguments(epilogue: Epilogue, device: torch.device) -> dict[str, Any]:
-    """What a kernel takes for `load_mask` and `apply_epilogue`.
+    """What a kernel takes for `load_mask` and `apply_epilogue`."""
+    activation, p, seed = epilogue
+    return mask_arguments(p, seed, device) | {"ACTIVATION": activation}
+
+
+def mask_arguments(p: float, seed: torch.Tensor | None, device: torch.device) -> dict[str, Any]:
+    """What a kernel takes for `load_mask`.
 
     A seed that was drawn on the host goes by value. One compiled form reads either kind, so that an
     eager warm-up leaves nothing to compile while a CUDA graph is captured.
     """
-    (activation, p, seed), host_seed = epilogue, -1
+    host_seed = -1
     if seed is not None and seed.device != device:
         seed, host_seed = _never_read(device), int(seed)
     return {
@@ -25,7 +31,6 @@ def epilogue_arguments(epilogue: Epilogue, device: torch.device) -> dict[str, An
         "host_seed": host_seed,
         "threshold": threshold(p),
         "kept_scale": kept_scale(p),
-        "ACTIVATION": activation,
     }
 
 
@@ -43,7 +48,7 @@ def load_mask(
 
 
 @triton.jit
-def _drop(value: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def drop(value: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A product, so that dropout hides no NaN."""
     state, threshold, kept_scale = mask
     bits = index.to(tl.uint32) * 0x61C88647 + state.to(tl.uint32)
@@ -114,7 +119,7 @@ def apply_epilogue(
     """dropout(activation(x)), or given `grad`, the gradient in x."""
     value = _activate(x, ACTIVATION) if grad is None else grad
     if mask is not None:
-        value = _drop(value, index, mask)
+        value = drop(value, index, mask)
     if grad is not None:
         value = _through_activation(value, x, ACTIVATION)
     return value

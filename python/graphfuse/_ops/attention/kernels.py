@@ -97,6 +97,10 @@ def attention_kernels(backend: str) -> AttentionKernels:
         from . import cpp
 
         return cpp
+    if backend == "triton":
+        from graphfuse_triton import attention
+
+        return attention
     from . import plain
 
     return plain

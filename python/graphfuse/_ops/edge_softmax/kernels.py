@@ -23,6 +23,10 @@ def edge_softmax_kernels(backend: str) -> EdgeSoftmaxKernels:
         from . import cpp
 
         return cpp
+    if backend == "triton":
+        from graphfuse_triton import edge_softmax
+
+        return edge_softmax
     from . import plain
 
     return plain

@@ -1,0 +1,263 @@
+"""What happens on one edge, for each kind. `_ops/attention/kernels.py` has the formulas.
+
+The operands of a score, the edge term among them, are [R] for gat and [R, C] for the others.
+Every pass forms its scores here, by the same operations.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+
+from ..core.tiles import load_rows, rounded, store_rows
+from ..dropout.epilogue import drop
+
+Tiles = Sequence[tl.tensor]  # quoted where it is used, since Triton evaluates annotations
+
+
+@triton.jit
+def load_numbers(x: tl.tensor, at: tl.tensor, live: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    found = tl.load(x + at, live, 0.0)
+    return (found if found.dtype == tl.float64 else found.to(tl.float32)).to(REAL)
+
+
+@triton.jit
+def load_pair(first: tl.tensor, live: tl.tensor) -> "Tiles":
+    """Two adjacent numbers of each lane. In float32 they take one load."""
+    if first.dtype.element_ty == tl.float32:
+        both = tl.load(first.to(tl.pointer_type(tl.int64)), live, 0)
+        low, high = both.to(tl.int32), (both >> 32).to(tl.int32)
+        pair = low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True)
+    else:
+        pair = tl.load(first, live, 0.0), tl.load(first + 1, live, 0.0)
+    return pair
+
+
+@triton.jit
+def load_operand(
+    x: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    KIND: tl.constexpr,
+    STRIDE: tl.constexpr,
+    REAL: tl.constexpr,
+) -> tl.tensor:
+    if KIND == "gat":
+        found = load_numbers(x, at, live, REAL)
+    else:
+        found = load_rows(x, at, live, column, STRIDE).to(REAL)
+    return found
+
+
+@triton.jit
+def store_operand(
+    out: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    x: tl.tensor,  # [R] or [R, C]
+    WIDTH: tl.constexpr,
+) -> None:
+    if len(x.shape) == 1:
+        tl.store(out + at, rounded(x, out.dtype.element_ty), live)
+    else:
+        store_rows(out, at, live, column, x, WIDTH)
+
+
+@triton.jit
+def zero_by_lane(
+    x: tl.tensor, head: tl.tensor, column: tl.tensor, PADDED: tl.constexpr
+) -> tl.tensor:
+    """[R] zeros, as the sums of rows of x that are masked out.
+
+    Triton gives a sum to every thread that holds a part of its lane. Plain zeros would get one
+    thread each, and so would a loop's variable that starts from them, at a shuffle for each use.
+    """
+    return tl.sum(load_rows(x, head, head < 0, column, PADDED), 1)
+
+
+@triton.jit
+def like(per_lane: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """An [R] that broadcasts against x."""
+    return per_lane if len(x.shape) == 1 else per_lane[:, None]
+
+
+@triton.jit
+def add_product(total: tl.tensor, per_lane: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.fma(tl.broadcast_to(like(per_lane, x), x.shape), x, total)
+
+
+@triton.jit
+def load_source(
+    value: tl.tensor,
+    source: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    KIND: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> "Tiles":
+    """The message and the source's operand, without the edge term."""
+    message = load_rows(value, at, live, column, PADDED)
+    if KIND == "gatv2":
+        operand = message
+    else:
+        operand = load_operand(source, at, live, column, KIND, PADDED, message.dtype)
+    return message, operand
+
+
+@triton.jit
+def hold_projection(
+    edge_proj: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    KIND: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+    HELD: tl.constexpr,
+    REAL: tl.constexpr,
+) -> "Tiles":
+    rows = []
+    for feature in tl.static_range(HELD):
+        at = feature * HEADS + head
+        rows += [load_operand(edge_proj, at, head < HEADS, column, KIND, PADDED, REAL)]
+    return rows
+
+
+@triton.jit
+def add_edge_term(
+    at_source: "Tiles",
+    edge_attr: tl.tensor,
+    edge_proj: tl.tensor,
+    held: "Tiles",
+    edge: tl.tensor,
+    head: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    KIND: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    FEATURES: tl.constexpr,
+    HELD: tl.constexpr,
+) -> "Tiles":
+    """The results of `load_source`, with the term where this kind has it."""
+    message, operand = at_source
+    REAL: tl.constexpr = message.dtype
+    if edge_proj is None:
+        term = load_operand(edge_attr, edge * HEADS + head, live, column, KIND, WIDTH, REAL)
+    else:
+        term, features = tl.full(operand.shape, 0, REAL), edge * FEATURES
+        if HELD:
+            for f in tl.static_range(HELD):
+                term = add_product(term, load_numbers(edge_attr, features + f, live, REAL), held[f])
+        else:
+            for f in tl.range(FEATURES, loop_unroll_factor=2):
+                row = load_operand(edge_proj, f * HEADS + head, live, column, KIND, PADDED, REAL)
+                term = add_product(term, load_numbers(edge_attr, features + f, live, REAL), row)
+        if KIND != "gat" and column.shape[1] > WIDTH:
+            term = tl.where(column < WIDTH, term, 0.0)  # an infinite feature would leave NaN there
+    if KIND == "dot":
+        message += term
+    return message, operand + term
+
+
+@triton.jit
+def score_of(
+    a: tl.tensor,  # from the source, with the edge term
+    b: tl.tensor,  # from the target
+    att: tl.tensor,
+    factor: tl.tensor,
+    KIND: tl.constexpr,
+) -> "Tiles":
+    """The score; its derivatives in a and in b, short of `scaled`; and that in att."""
+    if KIND == "dot":
+        score, in_a, in_b, in_att = tl.sum(a * b, 1) * factor, b, a, a
+    else:
+        in_a = tl.where(a + b > 0, 1.0, factor)
+        in_b, in_att = in_a, tl.where(a + b > 0, a + b, (a + b) * factor)
+        score = tl.sum(att * in_att, 1) if KIND == "gatv2" else in_att
+    return score, in_a, in_b, in_att
+
+
+@triton.jit
+def scaled(x: tl.tensor, att: tl.tensor, factor: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The factor that a score's derivatives have on every edge, and which can follow their sum."""
+    if KIND == "dot":
+        x *= factor
+    elif KIND == "gatv2":
+        x *= att
+    return x
+
+
+@triton.jit
+def remains(live: tl.tensor, edge: tl.tensor, edge_mask: tl.tensor) -> tl.tensor:
+    """Whether a lane has an edge, after edge dropout."""
+    if edge_mask is not None:
+        live &= drop(tl.full(live.shape, 1, tl.float32), edge, edge_mask) != 0
+    return live
+
+
+@triton.jit
+def load_target(
+    target: tl.tensor,
+    grad: tl.tensor,
+    records: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    KIND: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> "Tiles":
+    """For backward: the target's operand, g, the peak, one over the sum, and delta."""
+    REAL: tl.constexpr = records.dtype.element_ty
+    g = load_rows(grad, at, live, column, PADDED).to(REAL)
+    peak, inverse = load_pair(records + 4 * at, live)
+    delta, operand = load_pair(records + 4 * at + 2, live)
+    if KIND != "gat":
+        operand = load_rows(target, at, live, column, PADDED).to(REAL)
+    return operand, g, peak, inverse, delta
+
+
+@triton.jit
+def differentiate(
+    at_source: "Tiles",
+    at_target: "Tiles",
+    att: tl.tensor,
+    d_scores: tl.tensor,
+    at_edge: tl.tensor,
+    counts: tl.tensor,  # from `remains`
+    mask: tl.tensor,
+    factor: tl.tensor,
+    KIND: tl.constexpr,
+    WITH_DOT: tl.constexpr = True,
+) -> "Tiles":
+    """The weight p k; ds; and `score_of`'s derivatives.
+
+    Without the dot product, ds lacks its term p k g . m.
+    """
+    message, a = at_source
+    b, g, peak, inverse, delta = at_target
+    score, in_a, in_b, in_att = score_of(a, b, att, factor, KIND)
+    p = tl.exp(tl.where(counts, score, float("-inf")) - peak) * inverse
+    weight, pull = p, tl.sum(g * message, 1) if WITH_DOT else tl.full(p.shape, 0, p.dtype)
+    if mask is not None:
+        weight, pull = drop(weight, at_edge, mask), drop(pull, at_edge, mask)
+    ds = p * (pull - delta)
+    if d_scores is not None:
+        ds += load_numbers(d_scores, at_edge, counts, p.dtype)
+    elif KIND != "dot":
+        # A target's ds add up to 0, so what both slopes share would only add delta's rounding.
+        in_b -= (1 + factor) / 2
+    return weight, tl.where(counts, ds, 0.0), in_a, in_b, in_att
+
+
+@triton.jit
+def term_gradient(
+    derivatives: "Tiles", g: tl.tensor, att: tl.tensor, factor: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """From the results of `differentiate`."""
+    weight, ds, in_a = derivatives[0], derivatives[1], derivatives[2]
+    through_score = scaled(like(ds, in_a) * in_a, att, factor, KIND)
+    return add_product(through_score, weight, g) if KIND == "dot" else through_score
