@@ -110,6 +110,50 @@ def spmm_min_by_head(p):
     return call, torch.stack([x, -x], 1), torch.randint(-4, 5, (len(p.weight), 2)) / 4
 
 
+def _heads(p, *shapes):
+    """Random tensors of these shapes, in which C stands for the problem's width."""
+    shapes = [[p.x.shape[1] if size == "C" else size for size in shape] for shape in shapes]
+    return [torch.randn(shape).to(p.x.dtype) for shape in shapes]
+
+
+def _attention(p, kind, **options):
+    """With loops, so that fewer gradients cancel to nothing. Returned weights become more rows."""
+    edges = torch.cat([p.graph._edges, torch.arange(len(p.x)).expand(2, -1)], 1)
+
+    def call(api, a, b, c, attr=None, proj=None):
+        out = getattr(api, kind)(a, b, c, edges, edge_attr=attr, edge_proj=proj, **options)
+        if not options.get("return_weights"):
+            return out
+        return torch.cat([out[0], out[1][..., None].expand(-1, -1, p.x.shape[1])])
+
+    return seeded(call), len(p.x), edges.shape[1]
+
+
+def gat(p):
+    call, N, _ = _attention(p, "gat", dropout=0.3)
+    return call, *_heads(p, (N, 4, "C"), (N, 4), (N, 4))
+
+
+def gat_with_learnt_features(p):
+    call, N, E = _attention(p, "gat", edge_dropout=0.2, return_weights=True)
+    return call, *_heads(p, (N, 3, "C"), (N, 3), (N, 3), (E, 17), (17, 3))
+
+
+def gatv2_with_features(p):
+    call, N, E = _attention(p, "gatv2", dropout=0.3, edge_dropout=0.2)
+    *nodes, att, attr, proj = _heads(p, (N, 2, "C"), (N, 2, "C"), (2, "C"), (E, 3), (3, 2, "C"))
+    return lambda api, *x: call(api, *x[:3], attr, x[3]), *nodes, att / 8, proj
+
+
+def dot_with_learnt_features(p):
+    call, N, E = _attention(p, "dot_attention")
+    return call, *_heads(p, *[(N, 1, "C")] * 3, (E, 2), (2, 1, "C"))
+
+
+def edge_softmax(p):
+    return lambda api, x: api.edge_softmax(x, p.graph), *_heads(p, (len(p.weight), "C"))
+
+
 def edge_dropout(p):
     """The reference has no dropout, but the torch back end draws the same masks."""
 

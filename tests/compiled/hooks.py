@@ -23,6 +23,7 @@ TUNINGS = {
         small_edges=0,  # rows are sorted by length
         window=256,  # in several windows
         launch_programs=2,  # launches come in parts
+        head_programs=50,  # a program takes several tiles
         node_run=64,  # sums over nodes have two levels
     ),
 }

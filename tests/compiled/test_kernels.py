@@ -43,6 +43,9 @@ SPREAD = {
         Case(cases.whole_line, 256, float32, "small graph"),
         Case(cases.dropout_elu, 47, float32, "small graph"),
         Case(cases.spmm_min_by_head, 21, bfloat16, "large graph"),
+        Case(cases.gat, 32, float32, "large graph"),
+        Case(cases.dot_with_learnt_features, 50, float32, "small graph"),
+        Case(cases.edge_softmax, 3, float16, "small graph"),
     ],
     "sm_80": [
         Case(cases.resnorm, 1433, float32, "large graph"),
@@ -55,6 +58,9 @@ SPREAD = {
         Case(cases.resnorm_gelu, 128, bfloat16, "small graph"),
         Case(cases.dropout_leaky, 21, float64, "small graph"),
         Case(cases.spmm_mean, 40, float32, "small graph"),
+        Case(cases.gatv2_with_features, 20, bfloat16, "large graph"),
+        Case(cases.gat_with_learnt_features, 8, float64, "small graph"),
+        Case(cases.edge_softmax, 4, float32, "large graph"),
     ],
 }
 
@@ -87,6 +93,20 @@ def test_every_kernel_is_executed(target):
         if missing:
             missing -= check(target, case)
     assert not missing, f"add a case to SPREAD that runs {sorted(f.__name__ for f in missing)}"
+
+
+def test_backward_forms_the_very_scores_of_forward():
+    """A lone edge has a weight of 1. One bit off a score of thousands would make that 1.0005."""
+    p = cases.problem(50, float32)
+    call, query, *others = cases.dot_with_learnt_features(p)
+    is_lone = p.graph._edges[1].bincount(minlength=len(query)) == 0  # but for its loop
+    assert is_lone.sum() > 20
+    grad = torch.randn(query.shape) * is_lone[:, None, None]
+    leaves = [x.requires_grad_() for x in (3000 * query, *others)]
+    with emulator.gpu("sm_90"), hooks.tuned_for("small graph"):
+        d_query, _, d_value, *_ = torch.autograd.grad(call(gf, *leaves), leaves, grad)
+    assert torch.equal(d_value, grad)
+    assert not d_query.any()
 
 
 def test_fresh_memory_is_nan():

@@ -48,6 +48,8 @@ SPREAD = [
     ([cases.resnorm_with_epilogue, cases.dropout], [300, 1], 256, torch.float32),
     ([cases.resnorm_with_gelu], [300], 8415, torch.float64),
     ([cases.spmm_maxima], [300, 320], 47, torch.bfloat16),
+    ([cases.gat], [30_000, 32_768], 32, torch.float32),
+    ([cases.dot_with_learnt_features, cases.edge_softmax], [300, 320], 150, torch.bfloat16),
     ([cases.linear], [300], 1, torch.float32),
     ([cases.linear, cases.unshifted_resnorm], [999, 1, 16], 7, torch.float32),
 ]
@@ -141,6 +143,8 @@ def survey(target, spread):
                         "case": f"{launch.name}, N = {num_nodes}, D = {width}, {dtype}",
                         "first_size": num_nodes == sizes[0],
                         "neighbours": arguments.get("NEIGHBOURS"),
+                        "kind": arguments.get("KIND"),
+                        "width": arguments.get("WIDTH"),
                         "row_bytes": launch.matrix_row_bytes,
                         "has_pieces": arguments.get("pieces") is not None,
                         "takes_stats": arguments.get("stats") is not None,

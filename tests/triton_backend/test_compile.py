@@ -49,9 +49,13 @@ def test_no_recompilation_for_another_graph_size(kernels):
     assert [k["case"] for k in kernels if not k["first_size"]] == []
 
 
+def gathers_of(kernels):
+    return [k for k in kernels if k["neighbours"] and k["row_bytes"]]
+
+
 def test_gather_loops_load_128_bits_at_any_width(kernels):
     one_column = 8  # bytes; `degrees` gathers it
-    gathers = [k for k in kernels if k["neighbours"] and k["row_bytes"] > one_column]
+    gathers = [k for k in gathers_of(kernels) if k["row_bytes"] > one_column]
     assert any("D = 47" in k["case"] for k in gathers)
     for k in gathers:
         # A step loops over a hub's pieces and over edges.
@@ -63,9 +67,19 @@ def test_gather_loops_load_128_bits_at_any_width(kernels):
 
 
 def test_gather_loops_never_wait_for_another_thread_at_any_width(kernels):
-    gathers = [k for k in kernels if k["neighbours"]]
+    gathers = gathers_of(kernels)
     assert min(k["row_bytes"] for k in gathers) == 4
     assert [k["case"] for k in gathers if any(loop["exchanges"] for loop in k["loops"])] == []
+
+
+def test_gat_loads_whole_heads_and_no_thread_hears_from_another(kernels):
+    """So its backward has no dot product for each edge."""
+    passes = [k for k in kernels if k["kind"] == "gat" and k["neighbours"] and k["width"] == 32]
+    assert [k["kernel"] for k in passes] == ["attention_kernel", "attention_gradient_kernel"]
+    for k in passes:
+        (loop,) = k["loops"]
+        assert (loop["wide_loads"], loop["exchanges"]) == (k["neighbours"], 0), k
+        assert loop["loads"] <= 4 * k["neighbours"], k  # an id, a row, and two for the scalars
 
 
 def test_streaming_passes_load_128_bits_from_aligned_rows(kernels):

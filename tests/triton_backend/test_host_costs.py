@@ -14,6 +14,7 @@ from graphfuse._cli.measure import forward_backward
 CORA = synthetic.cora_like()
 N = int(CORA.max()) + 1
 X = torch.randn(N, 16)
+ATTENTION = ["gat", "gatv2", "dot_attention", "edge_softmax"]
 
 
 def train(call, x=X):
@@ -28,11 +29,15 @@ def train(call, x=X):
         (lambda x: gf.gcn_plus_resnorm(x, CORA.clone(), K=10, every_step=True), 62),
         (lambda x: gf.spmm(CORA.clone(), x, "mean"), 2),
         (lambda x: gf.spmm(CORA.clone(), x, "max"), 2),
+        (lambda x: gf.gat(x.view(N, 4, 4), x[:, :4], x[:, 4:8], CORA.clone(), dropout=0.5), 3),
+        (lambda x: gf.gatv2(*[x.view(N, 4, 4)] * 2, x[:4, :4], CORA.clone()), 4),
+        (lambda x: gf.dot_attention(*[x.view(N, 4, 4)] * 3, CORA.clone()), 4),
+        (lambda x: gf.edge_softmax(x[CORA[0]], CORA.clone())[:N], 4),
     ],
-    ids=["resnorm", "gcn_plus", "every_step", "spmm mean", "spmm max"],
+    ids=["resnorm", "gcn_plus", "every_step", "spmm mean", "spmm max", *ATTENTION],
 )
 def test_launches_on_cora(call, launches):
-    assert len(train(call).launches) == launches
+    assert len(train(lambda x: call(x).view_as(x)).launches) == launches
 
 
 @pytest.mark.parametrize("kind", ["plain", "self loops", "hubs"])

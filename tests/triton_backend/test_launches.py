@@ -120,6 +120,17 @@ def test_grids_hold_very_many_edges_and_graphs():
     assert_within_grid_limits(launches)
 
 
+def test_attention_shares_a_hub_among_programs():
+    edges = torch.stack([torch.arange(100_000), torch.zeros(100_000, dtype=torch.int64)])
+    value = torch.empty(100_000, 4, 32, device=DEVICE)
+    with recorded_launches(run=False) as launches:
+        gf.dot_attention(value[:1], value, value, edges.to(DEVICE))
+    walk, merge = launches
+    longest = [(x.arguments["ends"] - x.arguments["starts"]).max() for x in (walk, merge)]
+    assert longest == [128, 782]
+    assert walk.arguments["taken"] == walk.arguments["NODES"]  # one tile for each program
+
+
 @pytest.mark.parametrize("call", cases.CALLS)
 def test_nothing_is_read_back_once_the_layout_exists(call):
     # A meta tensor has no values, so whatever would wait for a GPU raises here.
@@ -143,6 +154,12 @@ def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph, monkeyp
         y = gf.FusedGCNPlus(2, repulsion=0.5, norm=tracked)(x, graph)
         y = layer(layer(y, graph), graph.with_weights(weight), None, batch, 3)
         y = gf.spmm(graph, gf.spmm(graph, y, "mean"), "max", edge_weight=weight)
+        y, attr, proj = y.view(N, 4, -1), weight[:, None], x[:1].view(1, 4, -1)
+        y = gf.gat(y, y[..., 0], y[..., 1], graph, dropout=0.1, edge_dropout=0.1)
+        y, weights = gf.dot_attention(
+            y, y, y, graph, edge_attr=attr, edge_proj=proj, return_weights=True
+        )
+        y = gf.spmm(graph, y, edge_weight=gf.edge_softmax(weights, graph))
         y.backward(torch.ones_like(y))
     waits = ("item", "nonzero", "equal", "bincount", "repeat_interleave", "masked_select")
     assert [e.name for e in profiled.events() if e.name.removeprefix("aten::") in waits] == []

@@ -21,6 +21,19 @@ FUNCTIONS = {
 }
 
 
+def attention(api, x, graph):
+    """All four functions, on 4 heads. Among so many of gatv2's sums, some would round to the other
+    side of its kink, so its slope is 1."""
+    heads = x.view(len(x), 4, -1)
+    attr = x.flatten()[: 3 * graph.num_edges].view(-1, 3)
+    term = {"edge_attr": attr, "edge_proj": heads[:3] / 8}
+    y, weights = api.dot_attention(heads / 8, heads, heads, graph, return_weights=True, **term)
+    term["edge_attr"] = attr.detach()
+    y = y + api.gatv2(heads, heads, heads[3] / 64, graph, negative_slope=1.0, **term)
+    y = y + api.gat(heads, heads[..., 0], heads[..., 1], graph)
+    return (y + api.spmm(graph, heads, edge_weight=api.edge_softmax(weights, graph))).flatten(1)
+
+
 @pytest.fixture(autouse=True)
 def _on_triton():
     with gf.use_backend("triton"):
@@ -47,7 +60,7 @@ def training_step(x, graph, weight=None, batch=None):
     leaves = [t.detach().requires_grad_() for t in (x, weight) if t is not None]
     graph = graph if weight is None else graph.with_weights(leaves[1])
     y = gf.resnorm(leaves[0], batch, None if batch is None else 3)
-    for function in FUNCTIONS.values():
+    for function in (attention, *FUNCTIONS.values()):
         y = function(gf, y, graph)
     return [y.detach(), *torch.autograd.grad(y, leaves, x)]
 
@@ -68,6 +81,12 @@ def test_matches_the_reference_on_a_long_tailed_graph(graph, name, width, dtype)
     x = features(graph.num_nodes, width, device=GPU)
     x[0] *= 30  # so that it keeps the largest NStd, by a margin, through the steps
     check_against_reference(lambda api, x: FUNCTIONS[name](api, x, graph), x.to(dtype))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(128, torch.float32), (200, torch.float64)], ids=str)
+def test_attention_matches_the_reference_on_a_long_tailed_graph(graph, width, dtype):
+    x = torch.randn(graph.num_nodes, width, device=GPU, dtype=dtype)
+    check_against_reference(lambda api, x: attention(api, x, graph), x)
 
 
 def test_two_runs_give_the_same_bits(graph):

@@ -5,6 +5,7 @@ The same calls are compared with the plain back end, run in shuffled order, and 
 
 import os
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -14,7 +15,9 @@ import torch
 from graphfuse._graph.groups import ONE_GROUP, Groups
 from graphfuse._graph.kernels import graph_kernels
 from graphfuse._graph.structure import Adjacency, Structure
+from graphfuse._ops.attention.kernels import Inputs, Settings, attention_kernels
 from graphfuse._ops.dropout.kernels import NO_EPILOGUE, Epilogue, dropout_kernels
+from graphfuse._ops.edge_softmax.kernels import edge_softmax_kernels
 from graphfuse._ops.norm.kernels import Grad, Known, NormOptions, norm_kernels
 from graphfuse._ops.propagate.kernels import Operator, Step, propagate_kernels
 from graphfuse._ops.spmm.kernels import Maxima, spmm_kernels
@@ -37,7 +40,8 @@ class Backend:
     def __init__(self, name):
         self.graph, self.norm = graph_kernels(name), norm_kernels(name)
         self.propagate, self.dropout = propagate_kernels(name), dropout_kernels(name)
-        self.spmm = spmm_kernels(name)
+        self.spmm, self.attention = spmm_kernels(name), attention_kernels(name)
+        self.edge_softmax = edge_softmax_kernels(name)
 
     def step(self, operator, z, **fields):
         """The result, and what the kernel returns."""
@@ -64,6 +68,9 @@ MINIATURE = CARD._replace(
     neighbours=2,
     ways=2,
     gather_threads=256,
+    head_threads=1024,
+    head_programs=3,
+    term_elements=4096,
     cache_bytes=8192,
     piece=8,
     small_edges=64,
@@ -99,6 +106,7 @@ class Problem:
         self.weight = draw(edges.shape[1])
         self.x, self.h, self.grad = (draw(num_nodes, width, dtype=dtype) for _ in range(3))
         self.affine, self.vectors = draw(3, num_nodes), draw(5, num_nodes, low=0.1)
+        self.draw = partial(draw, dtype=dtype)
         self.vectors[1:3, -1] = 0  # col_scale and diagonal
         self.seed = torch.tensor(2**61 + 0x9E3779B97F4A7C1, device=device)
         ids = torch.randint(4, (num_nodes,), generator=generator)
@@ -205,6 +213,52 @@ def spmm_maxima(backend, p):
     return [out, ties, *gradients]
 
 
+def attention(backend, p, kind, heads, features=None, dropout=0.0, scores=False, for_attr=False):
+    """Each head has the problem's width. Without `features` there is no edge term, and with 0 it
+    is given as it is.
+
+    A lone edge's gradient in its score cancels to 0, give or take a rounding of the size of `out`.
+    So a node's gradients share a row with its `out`, and those in the parameters with the first's.
+    """
+    (nodes, width), edges = p.x.shape, len(p.weight)
+    each = (heads,) if kind == "gat" else (heads, width)
+    inputs = Inputs(
+        value=p.draw(nodes, heads, width),
+        source=None if kind == "gatv2" else p.draw(nodes, *each),
+        target=p.draw(nodes, *each),
+        att=p.draw(*each) if kind == "gatv2" else None,
+        edge_attr=None if features is None else p.draw(edges, *([features] if features else each)),
+        edge_proj=p.draw(features, *each) if features else None,
+    )
+    seeds = (p.seed, p.seed + 1) if dropout else (None, None)
+    settings = Settings(kind, 0.25, dropout, seeds[0], dropout, seeds[1])
+    problem = Adjacency.of(p.structure), inputs, settings
+    out, found_scores, kept = backend.attention.forward(*problem, True, scores)
+    grads = p.draw(*out.shape), p.draw(edges, heads).to(kept.out.dtype) if scores else None
+    d = backend.attention.backward(*problem, kept, *grads, for_attr, bool(features))
+    wide = kept.out.flatten(1)
+    by_node = torch.cat([x.flatten(1).to(wide.dtype) for x in (wide, *d[:3]) if x is not None], 1)
+    others = [x.view(1, -1).to(wide.dtype) for x in (found_scores, *d[3:]) if x is not None]
+    return [out, by_node, *(torch.cat([wide[:1], x], 1) for x in others)]
+
+
+def gat(backend, p):
+    return attention(backend, p, "gat", heads=4)
+
+
+def gatv2_with_features(backend, p):
+    return attention(backend, p, "gatv2", heads=3, features=2, dropout=0.25)
+
+
+def dot_with_learnt_features(backend, p):
+    return attention(backend, p, "dot", heads=1, features=9, scores=True, for_attr=True)
+
+
+def edge_softmax(backend, p):
+    score, grad = p.draw(2, len(p.weight), 3)
+    return [backend.edge_softmax.softmax(Adjacency.of(p.structure), score, grad).view(1, -1)]
+
+
 CALLS = [
     linear,
     linear_with_everything,
@@ -220,6 +274,10 @@ CALLS = [
     edge_values,
     spmm_sums,
     spmm_maxima,
+    gat,
+    gatv2_with_features,
+    dot_with_learnt_features,
+    edge_softmax,
 ]
 
 
