@@ -104,11 +104,12 @@ def test_memory_at_large_k(harness, graph):
     harness.weigh(case, partial(run, 32), agreeing_with([x, grad]))
 
 
+GATV2 = partial(GAT, 8, 128, 3, 112, v2=True, heads=4, norm=gf.FusedResNorm())
 LARGE_MODELS = {
-    "3-layer GCN": lambda: gf.accelerate(GCN(8, 256, 3, 112, dropout=0.5), dropout=True),
-    "3-layer GraphSAGE": lambda: gf.accelerate(
-        GraphSAGE(8, 256, 3, 112, dropout=0.5), dropout=True
-    ),
+    "3-layer GCN": partial(GCN, 8, 256, 3, 112),
+    "3-layer GraphSAGE": partial(GraphSAGE, 8, 256, 3, 112),
+    "3-layer GATv2 with ResNorm": GATV2,
+    "3-layer GATv2 with ResNorm and 8 edge features": partial(GATV2, edge_dim=8),
 }
 
 
@@ -117,7 +118,9 @@ def test_memory_of_an_epoch(harness, graph, name):
     """The first epoch on a plain edge_index, so the layouts count."""
     graph.forget()
     inputs = [graph.randn(8), graph.edge_index.view(2, -1)]  # a tensor that graphfuse has not seen
-    model = LARGE_MODELS[name]().to(harness.device)
+    if "edge features" in name:
+        inputs += [None, torch.rand(graph.num_edges, 8, device=harness.device)]
+    model = gf.accelerate(LARGE_MODELS[name](dropout=0.5), dropout=True).to(harness.device)
     epoch = epoch_of(model, inputs, random_labels(graph, 112))
 
     def check(loss):

@@ -12,7 +12,7 @@ from . import ceilings
 from .cases import ARXIV, CORA, FRESH, PROTEINS, PROTEINS_BFLOAT16, Size
 from .replay import replayed
 from .timing import Answer, Candidate, Row, Run, checked, paired, timed
-from .workloads import Aggregation, Normalization, plain_resnorm, propagation_of
+from .workloads import Aggregation, Attention, Normalization, plain_resnorm, propagation_of
 
 RESNORM_PASSES = 8  # over the matrix, forward and backward; a copy makes two
 SPMM_PEERS = {"mean": "cuSPARSE", "max": "scatter_reduce"}
@@ -59,6 +59,15 @@ def spmm(size: Size, scratch: Path) -> Iterator[Row]:
         ours = checked(problem.answer, "graphfuse", problem.ours)
         yield timed(ours, size)
         yield _peer(ours, problem.answer, size, name, problem.peer, 1)
+
+
+def attention(size: Size, scratch: Path) -> Iterator[Row]:
+    operands = propagation_of(ARXIV, size, scratch)
+    for name in ("gat", "gatv2", "dot_attention"):
+        problem = Attention(operands, name)
+        ours = checked(problem.answer, "graphfuse", problem.ours)
+        yield timed(ours, size)
+        yield _peer(ours, problem.answer, size, "PyG's ops", problem.peer, 2)
 
 
 def small_graphs(size: Size, scratch: Path) -> Iterator[Row]:

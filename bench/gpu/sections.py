@@ -38,6 +38,7 @@ SECTIONS = {
     "machine": machine,
     "propagation": comparisons.propagation,
     "spmm": comparisons.spmm,
+    "attention": comparisons.attention,
     "small-graphs": comparisons.small_graphs,
     "resnorm": comparisons.resnorm,
     "kernels": kernel_times.rows,

@@ -1,4 +1,4 @@
-"""What is timed: GCN+, spmm and ResNorm, forward and backward, by graphfuse and by its peers."""
+"""What is timed: GCN+, spmm, attention and ResNorm, forward and backward, and their peers."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -15,6 +15,7 @@ from .cases import FRESH, GRAPHS, Case, Size, load_edges
 from .timing import Answer, Run
 
 ALPHA = 9.0
+HEADS = 4
 
 
 class Propagation:
@@ -111,6 +112,50 @@ class Aggregation:
         ends = (target, source), (source, target)
         both = [peers.product(peers.csr(*end, values, num_nodes), "sparse.mm") for end in ends]
         return self.problem.run_of(lambda x: peers.Linear.apply(x, *both))
+
+
+class Attention:
+    """An attention function on the graph of a Propagation, with all operands from its features."""
+
+    def __init__(self, problem: Propagation, name: str) -> None:
+        self.problem, self.name = problem, name
+        self.x, self.grad = (x.unflatten(1, (HEADS, -1)) for x in (problem.x, problem.grad))
+        self.att = torch.randn_like(self.x[0]) * self.x.shape[2] ** -0.5
+
+    def operands(self, x: Tensor, att: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self.name == "gat":
+            return x, x[..., 0], x[..., 1]
+        return x, x, att if self.name == "gatv2" else x
+
+    @cached_property
+    def answer(self) -> Answer:
+        """The reference holds a message for each edge, so it takes one head at a time."""
+        problem, reference = self.problem, getattr(gf.reference, self.name)
+
+        def exact(x: Tensor, grad: Tensor, att: Tensor) -> tuple[Tensor, ...]:
+            return forward_backward(
+                lambda x: reference(*self.operands(x, att), problem.edges), x, grad
+            )
+
+        heads = (x.double().split(1, -2) for x in (self.x, self.grad, self.att))
+        outs, grads = zip(*map(exact, *heads), strict=True)
+        sizes = f"N = {problem.num_nodes:,}, E = {problem.edges.shape[1]:,}"
+        case = f"`{self.name}`, {problem.case.graph}, {sizes}, {HEADS} heads of {self.x.shape[2]}"
+        return Answer(case, (torch.cat(outs, 1), torch.cat(grads, 1)))
+
+    def ours(self) -> Run:
+        graph = gf.Graph(self.problem.edges, num_nodes=self.problem.num_nodes)
+        return self.run_of(partial(getattr(gf, self.name), graph=graph))
+
+    def peer(self) -> Run:
+        from attention_peers import by_pyg
+
+        return self.run_of(partial(by_pyg, self.name, self.problem.edges.long()))
+
+    def run_of(self, attend: Callable[..., Tensor]) -> Run:
+        return partial(
+            forward_backward, lambda x: attend(*self.operands(x, self.att)), self.x, self.grad
+        )
 
 
 class Normalization:

@@ -89,6 +89,11 @@ TIMED_ROWS = [
     ("spmm", "mean", "cuSPARSE", SPEED_UP, "speed-up of 1"),
     ("spmm", "max", "graphfuse", "ms", None),
     ("spmm", "max", "scatter_reduce", SPEED_UP, "speed-up of 1"),
+    *(
+        ("attention", f"`{name}`", *row)
+        for name in ("gat", "gatv2", "dot_attention")
+        for row in [("graphfuse", "ms", None), ("PyG's ops", SPEED_UP, "speed-up of 2")]
+    ),
     ("small-graphs", "cora-like", "graphfuse", "ms", None),
     ("small-graphs", "cora-like", "graphfuse, CUDA graph", "ms", None),
     ("small-graphs", "cora-like", "cuSPARSE loop, float32", SPEED_UP, None),
@@ -136,6 +141,7 @@ def test_the_sweep_covers_the_tuning(rehearsal):
     assert {"cache_bytes": 0} in sweep.changes(CUDA)[ARXIV]
     limits = {"warp_size", "launch_programs", "widest", "fit"}
     for_other_calls = {"gather_rows", "row_bytes", "rows_per_sum", "column_run"}
+    for_other_calls |= {"head_threads", "head_programs", "term_elements"}
     assert set(Tuning._fields) - {name.split()[0] for name in names} == limits | for_other_calls
 
 
