@@ -114,21 +114,23 @@ def either_install(request, monkeypatch):
 def test_gatv2_with_heads_matches_pyg(data, either_install, monkeypatch):
     x, edge_index = data[0].requires_grad_(), torch.cat([torch.tensor([[3], [3]]), data[1]], 1)
     model = make(models.GATv2, heads=3, attention_dropout=0.5, dropout=0.0)
-    outs = [model(x, g) for g in (edge_index, edge_index.int(), model.build_graph(edge_index, N))]
+    graphs = edge_index, edge_index.int(), gf.Graph(edge_index, num_nodes=N), edge_index.numpy()
+    outs = [model(x, graph) for graph in graphs]
     dropped = model.train()(x, edge_index)
     monkeypatch.undo()
     assert isinstance(model.attentions[0], pyg.GATv2Conv) == (either_install == "with PyG")
     shapes = {key: value.shape for key, value in model.attentions.state_dict().items()}
     assert shapes == {"0.att": (1, 3, HIDDEN // 3), "1.att": (1, 1, CLASSES)}
     expected = pyg_layer(model, 1)(pyg_layer(model, 0)(x, edge_index).relu(), edge_index)
-    torch.testing.assert_close(outs, [expected] * 3)
+    torch.testing.assert_close(outs, [expected] * 4)
     grads = [torch.autograd.grad(out.square().sum(), x) for out in (outs[2], expected)]
     torch.testing.assert_close(*grads)
     assert not torch.allclose(dropped, expected)
 
 
 def test_gatv2_serves_explainers_and_torch_func(data):
-    (x, edge_index), model = data, make(models.GATv2)
+    x, model = data[0], make(models.GATv2)
+    edge_index = model.build_graph(data[1], N)
     found = torch.func.grad(lambda x: model(x, edge_index).square().sum())(x)
     x.requires_grad_()
     torch.testing.assert_close(found, *torch.autograd.grad(model(x, edge_index).square().sum(), x))

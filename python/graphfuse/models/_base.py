@@ -39,11 +39,8 @@ class NodeClassifier(nn.Module):
         if isinstance(x, Tensor) and x.layout != torch.strided:
             x = SparseFeatures(x)
         if not isinstance(graph, gf.Graph):
-            graph = self._as_graph(graph, x.shape[-2])
+            graph = self.build_graph(graph, x.shape[-2])
         return self._logits(self._drop(x), graph)
-
-    def _as_graph(self, edge_index: Tensor, num_nodes: int) -> Any:
-        return self.build_graph(edge_index, num_nodes)
 
     def _logits(self, x: Features, graph: Any) -> Tensor:
         raise NotImplementedError

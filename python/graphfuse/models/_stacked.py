@@ -141,8 +141,10 @@ class GATv2(_Stack):
 
             list(swap_layers(self.attentions))  # version 0.1.0 stored PyG's own layers
 
-    def _as_graph(self, edge_index: Tensor, num_nodes: int) -> Tensor:
-        """The layers lay it out once, and an explainer needs it as it is."""
+    def build_graph(self, edge_index: Tensor, num_nodes: int) -> Any:
+        """A tensor stays one, as explainers and tracers need. The layers lay it out once."""
+        if not isinstance(edge_index, Tensor):
+            return super().build_graph(edge_index, num_nodes)
         return edge_index if edge_index.dtype == torch.int32 else edge_index.long()
 
     def _aggregate(self, h: Tensor, graph: Any, layer: int) -> Tensor:
