@@ -170,6 +170,17 @@ def test_refusals(api, change, error, message):
         api.gat(**given | change)
 
 
+@each_api
+def test_a_stored_zero_in_a_scipy_matrix_is_no_edge_unless_it_has_attributes(api):
+    edges, sparse = block().unique(dim=1), pytest.importorskip("scipy.sparse")
+    is_edge = torch.arange(edges.shape[1]) % 3 > 0
+    matrix = sparse.coo_matrix((is_edge.float().numpy(), edges.flip(0).numpy()), shape=(T, S))
+    graph, (*inputs, term) = gf.Graph(matrix), tensors("gat", edges, term="raw")
+    for given in (matrix, graph):
+        assert_close(api.gat(*inputs, given), api.gat(*inputs, edges[:, is_edge]))
+    assert_close(*(api.gat(*inputs, given, edge_attr=term) for given in (graph, edges)))
+
+
 def test_what_attention_ignores_gets_a_warning():
     edges = block()
     inputs, weight = tensors("gat", edges), torch.rand(E)

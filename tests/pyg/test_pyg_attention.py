@@ -173,6 +173,14 @@ def test_a_graph_stands_for_the_edge_index(name):
         ours(x, graph, attr[:5])
 
 
+def test_a_graph_of_a_scipy_matrix_has_no_edge_for_a_stored_zero():
+    (ours, theirs), x, index = pair("GATConv"), sample(), edges().unique(dim=1)
+    is_edge = torch.arange(index.shape[1]) % 3 > 0
+    entries = is_edge.double().numpy(), index.flip(0).numpy()
+    graph = gf.Graph(pytest.importorskip("scipy.sparse").coo_matrix(entries, shape=(N, N)))
+    assert_close(ours(x, graph), theirs(x, index[:, is_edge]))
+
+
 @each_layer
 def test_return_attention_weights_false_means_what_it_does_in_pyg(name):
     x, index = sample(), edges()

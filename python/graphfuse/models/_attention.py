@@ -10,7 +10,6 @@ from torch import Tensor, nn
 import graphfuse as gf
 
 from .._graph import derived, rectangular
-from .._ops.attention.arguments import as_stored
 
 
 def make_attention(channels: int, heads: int, dropout: float) -> nn.Module:
@@ -35,7 +34,7 @@ class Attention(nn.Module):
 
     def forward(self, x: tuple[Tensor, Tensor], graph: Any) -> Tensor:
         source, target = (end.unflatten(1, self.att.shape[1:]) for end in x)
-        given = rectangular.laid_out(source, as_stored(graph), None, target.shape[0])
+        given = rectangular.laid_out(source, graph, None, target.shape[0])
         edges = derived.with_new_loops(source, given).edges
         dropout = self.dropout if self.training else 0.0
         return gf.gatv2(source, target, self.att[0], edges, dropout=dropout).flatten(1)

@@ -12,7 +12,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 from .. import _checks, _torch
 from .._graph import derived, rectangular
 from .._graph.graph import Graph
-from .._ops.attention.arguments import as_stored
+from .._ops.attention.arguments import graph_for
 from .._ops.attention.functions import attend
 from .._ops.attention.kernels import Inputs
 from . import _loop_attributes
@@ -110,7 +110,7 @@ def _edges(
     layer: AttendingLayer, x: Tensor, num_targets: int, adjacency: Any, attr: Tensor | None
 ) -> tuple[Tensor, rectangular.Edges, Tensor | None]:
     """The pairs as given; and the edges to attend over, with their attributes."""
-    edges = given = rectangular.laid_out(x, as_stored(adjacency), None, num_targets, _NAMES)
+    edges = given = rectangular.laid_out(x, graph_for(adjacency, attr), None, num_targets, _NAMES)
     if attr is not None:
         _checks.same_device("edge_attr", attr, "x", x)
         if attr.shape[0] != given.pairs.shape[1]:

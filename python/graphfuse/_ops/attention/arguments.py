@@ -69,7 +69,8 @@ def read_graph(kind: str, inputs: Inputs, graph: Any, read: Any) -> rectangular.
     names = value_name, f"len({target_name})"
     edges = graph  # the drop-in layers have read theirs
     if not isinstance(graph, rectangular.Edges):
-        edges = read(inputs.value, as_stored(graph), None, inputs.target.shape[0], names)
+        given = graph_for(graph, inputs.edge_attr)
+        edges = read(inputs.value, given, None, inputs.target.shape[0], names)
     check_edge_term(inputs, edges.pairs)
     if isinstance(graph, Graph) and graph._named_options:
         _advice.warn_once(
@@ -84,9 +85,11 @@ def read_graph(kind: str, inputs: Inputs, graph: Any, read: Any) -> rectangular.
     return edges
 
 
-def as_stored(graph: Any) -> Any:
-    """What is given for each edge refers to all of a Graph's `num_edges`."""
-    return (graph._as_stored or graph) if isinstance(graph, Graph) else graph
+def graph_for(graph: Any, edge_attr: Tensor | None) -> Any:
+    """Like new weights, `edge_attr` refers to all that a Graph's SciPy matrix stored."""
+    if edge_attr is not None and isinstance(graph, Graph):
+        return graph._as_stored or graph
+    return graph
 
 
 def draw_settings(
