@@ -116,6 +116,13 @@ def test_gatconv_without_target_features(size, loops, iterations):
     assert len(iterations) == 2
 
 
+def test_a_size_that_contradicts_a_graph_is_refused():
+    layer, x, graph = pair("GATConv")[0], (sample(), None), gf.Graph(edges(), num_nodes=(N, N + 2))
+    assert len(layer(x, graph)) == N + 2
+    with pytest.raises(ValueError, match=f"is 7, but the graph has {N + 2} targets"):
+        layer(x, graph, size=(N, 7))
+
+
 @each_layer
 def test_flow_from_target_to_source(name, iterations):
     index = shuffled_edges()

@@ -18,7 +18,7 @@ from .._ops.attention.kernels import Inputs
 from . import _loop_attributes
 from ._base import FusedLayer
 from ._linear import is_bare
-from ._obstacles import in_ends, in_values, is_matrix
+from ._obstacles import in_ends, in_values, is_matrix, stated_size
 
 _NAMES = ("x", "the number of targets")
 
@@ -90,11 +90,9 @@ class AttendingLayer(FusedLayer):
 
 def count_targets(x: Tensor, adjacency: Any, size: Size) -> int:
     """Where the targets have no features."""
-    if isinstance(adjacency, Graph):
-        return adjacency.num_targets
-    if is_matrix(adjacency):
-        return adjacency.size(0)
-    return x.shape[0] if size is None or size[1] is None else size[1]
+    if (stated := stated_size(adjacency, size)[1]) is not None:
+        return stated
+    return adjacency.num_targets if isinstance(adjacency, Graph) else x.shape[0]
 
 
 def _fits(attr: Any, adjacency: Any) -> bool:
