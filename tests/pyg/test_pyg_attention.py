@@ -194,6 +194,11 @@ def test_return_attention_weights_false_means_what_it_does_in_pyg(name):
     torch.testing.assert_close(*(m(x, index, return_attention_weights=False) for m in pair(name)))
 
 
+def test_no_edges_with_attributes_made_from_an_empty_list():
+    layers, x = pair("GATConv", edge_dim=F, add_self_loops=False), sample()
+    assert_close(*(layer(x, edges()[:, :0], x.new_tensor([])) for layer in layers))
+
+
 def test_edge_attr_without_edge_dim():
     x, index = sample(), edges()
     check(pair("GATConv"), x, index, sample(index.shape[1], F))  # ignored

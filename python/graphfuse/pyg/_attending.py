@@ -101,7 +101,8 @@ def _fits(attr: Any, adjacency: Any) -> bool:
         return False
     if attr.dim() not in (1, 2) or 0 in attr.shape[1:]:
         return False
-    return isinstance(adjacency, Graph) or attr.shape[0] != 1  # PyG broadcasts a single row
+    # PyG broadcasts a single row, and its GATConv takes an empty vector for any edge_dim.
+    return isinstance(adjacency, Graph) or (attr.shape[0] != 1 and attr.shape != (0,))
 
 
 def _edges(
