@@ -151,7 +151,7 @@ def test_second_derivatives(kind):
         ({"source_score": torch.ones(S, 3, 1)}, ValueError, r"source_score must .* \[23, 3\]"),
         ({"target_score": torch.ones(T, 2)}, ValueError, r"target_score must .* \[T, 3\]"),
         ({"target_score": torch.ones(T, 3, device="meta")}, ValueError, "device"),
-        ({"target_score": torch.ones(4, 3)}, ValueError, "target id 12"),
+        ({"target_score": torch.ones(4, 3)}, ValueError, "target id 12, .* and 4 targets"),
         ({"graph": gf.Graph(block(), num_nodes=S)}, ValueError, r"len\(target_score\)"),
         ({"graph": block().float()}, TypeError, "int32 or int64"),
         ({"edge_attr": torch.ones(E, 2)}, ValueError, r"without edge_proj must .* \[90, 3\]"),

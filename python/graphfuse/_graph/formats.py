@@ -121,13 +121,15 @@ def check_ids(
         if low < 0:
             raise ValueError(f"edge_index has the {name} id {low}; ids must be 0 or more")
         if high >= (MAX_COUNT if size is None else size[i]):
-            rule = "must be below 2^31; number the nodes from 0"
-            if size is not None:
-                hint = "(the rows of the features) " if name == "node" else ""
-                rule = f"{hint}is {size[i]}; ids must be below it"
-                if name != "source" and edges[0].max() < size[0]:
+            if size is None:
+                rule = "num_nodes must be below 2^31; number the nodes from 0"
+            elif name != "node":
+                rule = f"there are {size[0]} sources, in row 0, and {size[1]} targets, in row 1"
+            else:
+                rule = f"num_nodes (the rows of the features) is {size[i]}; ids must be below it"
+                if edges[0].max() < size[0]:
                     rule += ". A rectangular graph needs its own count of targets, num_targets"
-            raise ValueError(f"edge_index has the {name} id {high}, but num_nodes {rule}")
+            raise ValueError(f"edge_index has the {name} id {high}, but {rule}")
     if size is None:
         size = (high + 1, high + 1) if is_part else inferred_size(high + 1, edges.shape[1])
     return size, found[2 * len(ends) :]
