@@ -171,6 +171,7 @@ def test_refusals(api, change, error, message):
 
 
 @each_api
+@pytest.mark.filterwarnings("error:attention")
 def test_a_stored_zero_in_a_scipy_matrix_is_no_edge_unless_it_has_attributes(api):
     edges, sparse = block().unique(dim=1), pytest.importorskip("scipy.sparse")
     is_edge = torch.arange(edges.shape[1]) % 3 > 0
