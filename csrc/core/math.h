@@ -7,10 +7,11 @@
 namespace graphfuse::GRAPHFUSE_ISA {
 
 // The polynomial whose coefficients these are, from the highest power down.
-template <class... Rest>
-GRAPHFUSE_INLINE Vec<float> horner(Vec<float> x, float highest, Rest... rest) {
-  Vec<float> value = splat(highest);
-  ((value = mul_add(value, x, splat<float>(rest))), ...);
+template <class V, class... Rest>
+GRAPHFUSE_INLINE V horner(V x, double highest, Rest... rest) {
+  using T = std::decay_t<decltype(x[0])>;
+  V value = splat<T>(highest);
+  ((value = mul_add(value, x, splat<T>(rest))), ...);
   return value;
 }
 

@@ -1,8 +1,8 @@
 #include "norm/api.h"
 
+#include "core/buffer.h"
 #include "core/packed.h"
 #include "norm/kernels.h"
-#include "norm/terms.h"
 
 namespace graphfuse {
 namespace {
@@ -20,11 +20,11 @@ Status gf_norm_forward(int64_t rows, int64_t width, int64_t mode, void* moments,
                        int64_t shift, Activation activation, double p, const int64_t* seed,
                        double eps, int64_t knows_moments, int64_t knows_summary, const void* x,
                        void* out) {
-  return typed(rows, width, mode, [&](const Context& context, auto as) {
+  return guarded(rows, width, mode, [&](const Context& context) {
     const Norm norm{moments, summary, {ids, num_groups}, e, gamma, shift != 0};
     if (!knows_moments) simd::moments(context, x, eps, moments);
-    if (!knows_summary) summarize_groups(context, as(moments), norm.groups, summary);
-    forward_affine(context, norm, as(affine));
+    if (!knows_summary) simd::summarize(context, moments, norm.groups, summary);
+    simd::forward_affine(context, norm, affine);
     if (!out) return;
     const NormWithEpilogue whole{x, affine, {activation, p, seed}};
     if (!whole.epilogue.is_identity()) return simd::apply_with(context, whole, out);
@@ -45,9 +45,9 @@ Status gf_norm_backward(int64_t rows, int64_t width, int64_t mode, void* moments
     const auto through_stats = as(tables.as<void>());
     if (!dots) grad_dots(context, whole, grad, moments, dots = through_stats + 3 * rows);
     const Scratch<SharedGrad> computed(shared ? 0 : num_groups);
-    if (!shared) summarize_grad(context, norm, as(affine), as(dots), computed.data());
-    backward_affine(context, norm, as(affine), as(dots), shared ? shared : computed.data(),
-                    through_stats);
+    if (!shared) simd::summarize_grad(context, norm, affine, dots, computed.data());
+    simd::backward_affine(context, norm, affine, dots, shared ? shared : computed.data(),
+                          through_stats);
     if (!whole.epilogue.is_identity()) {
       return simd::gradient_with(context, whole, grad, through_stats, out);
     }
@@ -62,8 +62,8 @@ Status gf_moments(int64_t rows, int64_t width, int64_t mode, const void* x, doub
 
 Status gf_summarize(int64_t rows, int64_t width, int64_t mode, void* moments, const int64_t* ids,
                     int64_t num_groups, Summary* out) {
-  return typed(rows, width, mode, [&](const Context& context, auto as) {
-    summarize_groups(context, as(moments), {ids, num_groups}, out);
+  return guarded(rows, width, mode, [&](const Context& context) {
+    simd::summarize(context, moments, Groups{ids, num_groups}, out);
   });
 }
 
@@ -92,9 +92,9 @@ Status gf_summarize_grad(int64_t rows, int64_t width, int64_t mode, void* moment
                          const int64_t* ids, int64_t num_groups, const Summary* summary,
                          void* affine, double e, double gamma, int64_t shift, void* dots,
                          SharedGrad* out) {
-  return typed(rows, width, mode, [&](const Context& context, auto as) {
+  return guarded(rows, width, mode, [&](const Context& context) {
     const Norm norm{moments, summary, {ids, num_groups}, e, gamma, shift != 0};
-    summarize_grad(context, norm, as(affine), as(dots), out);
+    simd::summarize_grad(context, norm, affine, dots, out);
   });
 }
 

@@ -7,14 +7,19 @@
 
 namespace graphfuse {
 
-struct Summary {
-  double total, peak, ties, rows;  // of NStd over a group
+template <class V>
+struct SummaryOf {
+  V total, peak, ties, rows;  // of NStd over a group
 };
 
 // The gradient in a group's average and largest NStd.
-struct SharedGrad {
-  double average, peak;
+template <class V>
+struct SharedGradOf {
+  V average, peak;
 };
+
+using Summary = SummaryOf<double>;
+using SharedGrad = SharedGradOf<double>;
 
 // `ids` is null when all rows are one group. `activation`, `p` and `seed` are an Epilogue.
 

@@ -2,8 +2,8 @@
 // and mask again in both of its passes, which costs less than writing a matrix in between.
 #include "norm/kernels.h"
 
-#include "core/rows.h"
 #include "dropout/epilogue.h"
+#include "norm/sums.h"
 
 namespace graphfuse::GRAPHFUSE_ISA {
 
@@ -26,21 +26,19 @@ void row_dots_with(const Context& context, const NormWithEpilogue& norm, const v
                    const void* means, void* out) {
   const VectorEpilogue<T> epilogue(norm.epilogue);
   const S *x = static_cast<const S*>(norm.x), *incoming = static_cast<const S*>(grad);
-  for_each_row(context, [=](int64_t row, int64_t start) {
+  write_dots<T>(context, out, [=](int64_t row) {
     const auto map = RowMap<T>::of(norm.affine, context.rows, row);
     const T mean = static_cast<const T*>(means)[row];
-    Vec<T> sums[3] = {};
+    const int64_t start = row * context.width;
+    Dots<T> dots;
     epilogue.for_each_vector_of(
         start, start + context.width, [&](int64_t at, auto lanes, Vec<T> factors) {
-          const Vec<T> value = load_in_order(x + at, lanes), centered = keep(value - mean, lanes);
-          const Vec<T> passed = keep(
-              epilogue.gradient(load_in_order(incoming + at, lanes) * factors, map(value)), lanes);
-          sums[0] += passed;
-          sums[1] += passed * centered;
-          sums[2] += centered;
+          const Vec<T> value = load_in_order(x + at, lanes);
+          const Vec<T> passed =
+              epilogue.gradient(load_in_order(incoming + at, lanes) * factors, map(value));
+          dots.add(keep(passed, lanes), value, mean, lanes);
         });
-    GRAPHFUSE_UNROLL
-    for (int i = 0; i < 3; ++i) static_cast<T*>(out)[i * context.rows + row] = sum_lanes(sums[i]);
+    return dots;
   });
 }
 

@@ -1,10 +1,27 @@
-// ResNorm's passes over the features.
+// ResNorm's passes over the features, and its arithmetic on per-node scalars between them.
 #pragma once
 
 #include "core/dispatch.h"
-#include "dropout/api.h"
+#include "norm/api.h"
 
 namespace graphfuse {
+
+struct Norm {
+  const void* moments;  // [2, rows]
+  const Summary* summary;
+  Groups groups;
+  double e;
+  double gamma;
+  bool shift;
+};
+
+GRAPHFUSE_DECLARE_KERNEL(summarize, const void* /*moments*/, const Groups&, Summary* /*out*/)
+GRAPHFUSE_DECLARE_KERNEL(summarize_grad, const Norm&, const void* /*affine*/, const void* /*dots*/,
+                         SharedGrad* /*out*/)
+// Each row's affine map, and that of the part of its gradient that goes through the statistics.
+GRAPHFUSE_DECLARE_KERNEL(forward_affine, const Norm&, void* /*out*/)
+GRAPHFUSE_DECLARE_KERNEL(backward_affine, const Norm&, const void* /*affine*/, const void* /*dots*/,
+                         const SharedGrad*, void* /*out*/)
 
 struct Affine {
   const void* x;

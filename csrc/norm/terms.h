@@ -1,114 +1,84 @@
 // ResNorm's arithmetic on per-node scalars, between its passes over the features.
-// m is a row's mean and s its NStd; p and t are the sums of grad and of grad * (x - m).
+// m is a row's mean, s its NStd, and p the sum of its gradient. All is in double, since the terms
+// of the gradient in s nearly cancel.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
+#include "core/math.h"
+#include "norm/nodes.h"
 
-#include "core/buffer.h"
-#include "core/parallel.h"
-#include "norm/api.h"
+namespace graphfuse::GRAPHFUSE_ISA {
 
-namespace graphfuse {
-
-constexpr int64_t kNodesPerTask = 1 << 12;
-
-struct Norm {
-  const void* moments;  // [2, rows]
-  const Summary* summary;
-  Groups groups;
-  double e;
-  double gamma;
-  bool shift;
-};
-
-inline int64_t group_of(const Groups& groups, int64_t row) {
-  return groups.ids ? groups.ids[row] : 0;
-}
-
-inline void merge(Summary& into, const Summary& part) {
-  into.total += part.total;
-  into.rows += part.rows;
-  if (part.peak == into.peak) {
-    into.ties += part.ties;
-  } else if (part.peak > into.peak || std::isnan(part.peak)) {
-    into.peak = part.peak;
-    into.ties = part.ties;
-  }
-}
-
-inline void merge(SharedGrad& into, const SharedGrad& part) {
-  into.average += part.average;
-  into.peak += part.peak;
-}
-
-// Merges term(row) over the rows of each group.
-template <class Value, class Term>
-void reduce_groups(const Context& context, const Groups& groups, Value* out, const Term& term) {
-  std::fill_n(out, groups.size, Value{});
-  if (groups.ids) {
-    for (int64_t row = 0; row < context.rows; ++row) merge(out[groups.ids[row]], term(row));
-    return;
-  }
-  const int64_t tasks = ceil_div(context.rows, kNodesPerTask);
-  const Scratch<Value> parts(tasks);
-  parallel_ranges(context.rows, kNodesPerTask, context.threads, [&](int64_t begin, int64_t end) {
-    Value part{};
-    for (int64_t row = begin; row < end; ++row) merge(part, term(row));
-    parts[begin / kNodesPerTask] = part;
-  });
-  for (int64_t task = 0; task < tasks; ++task) merge(*out, parts[task]);
-}
-
+// s^exponent as a T, for an s >= 0 that is a T, and an exponent in [-2, 0].
 template <class T>
-void summarize_groups(const Context& context, const T* moments, const Groups& groups,
-                      Summary* out) {
-  const T* s = moments + context.rows;
-  reduce_groups(context, groups, out, [=](int64_t row) { return Summary{s[row], s[row], 1, 1}; });
+GRAPHFUSE_INLINE Wide power(Wide s, double exponent) {
+  if constexpr (std::is_same_v<T, double>) {
+    for (int lane = 0; lane < kLanes<double>; ++lane) s[lane] = std::pow(s[lane], exponent);
+    return s;
+  } else {
+    using Bits = VectorOf<uint64_t, kVectorBytes>::Type;
+    constexpr double kRounder = 0x1.8p52;  // adding it leaves a whole number in the low bits
+    // s = 2^k * f with f near 1, and log f = 2 artanh z. Both series are good to 1e-9.
+    const Bits biased = bit_cast<Bits>(s * M_SQRT2) >> 52;
+    const Wide k = bit_cast<Wide>(bit_cast<Bits>(splat(kRounder)) + biased) - (kRounder + 1023);
+    const Wide f = s * bit_cast<Wide>((2046 - biased) << 52), z = (f - 1) / (f + 1);
+    const Wide log_f = z * horner(z * z, 2 / 9., 2 / 7., 2 / 5., 2 / 3., 2);
+    const Wide log2 = exponent * mul_add(log_f, splat(M_LOG2E), k);
+    const Wide whole = log2 + (kRounder + 1023), r = (log2 - (whole - (kRounder + 1023))) * M_LN2;
+    const Wide exp_r =
+        horner(r, 1 / 40320., 1 / 5040., 1 / 720., 1 / 120., 1 / 24., 1 / 6., 0.5, 1, 1);
+    const Wide result = bit_cast<Wide>(bit_cast<Bits>(whole) << 52) * exp_r;
+    if (exponent == 0) return splat(1.0);
+    return s == 0 ? splat(HUGE_VAL) : s == HUGE_VAL ? Wide{} : result;
+  }
+}
+
+template <class S, class T = Compute<S>>
+void summarize(const Context& context, const void* moments, const Groups& groups, Summary* out) {
+  reduce_groups<T>(context, groups, out, [=](const Nodes<T>& nodes) {
+    const Wide s = nodes.read(moments, 1);
+    return SummaryOf<Wide>{s, s, splat(1.0), splat(1.0)};
+  });
 }
 
 // y = (x - center) * scale + offset. With center = m, a constant row loses nothing to cancellation.
-template <class T>
-void forward_affine(const Context& context, const Norm& norm, T* affine) {
-  const int64_t rows = context.rows;
-  const T *m = static_cast<const T*>(norm.moments), *s = m + rows;
-  const T exponent = -(norm.e + norm.gamma);
-  const Scratch<T> numerators(norm.groups.size);
+template <class S, class T = Compute<S>>
+void forward_affine(const Context& context, const Norm& norm, void* out) {
+  const Scratch<double> table(norm.groups.size);
+  double* numerators = table.data();
   for (int64_t group = 0; group < norm.groups.size; ++group) {
     numerators[group] = std::pow(norm.summary[group].total / norm.summary[group].rows, norm.gamma);
   }
-  parallel_ranges(rows, kNodesPerTask, context.threads, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t group = group_of(norm.groups, row);
-      const T scale = numerators[group] * std::pow(s[row], exponent);
-      const T peak = norm.summary[group].peak;
-      affine[row] = norm.shift ? m[row] : 0;
-      affine[rows + row] = scale;
-      affine[2 * rows + row] = norm.shift ? scale * (s[row] / peak) * m[row] : 0;
-    }
+  for_all_nodes<T>(context, norm.groups, [=](const Nodes<T>& nodes) {
+    const Wide m = nodes.read(norm.moments, 0), s = nodes.read(norm.moments, 1);
+    const Wide numerator = nodes.by_group([=](int64_t group) { return numerators[group]; });
+    const Wide peak = nodes.by_group([=](int64_t group) { return norm.summary[group].peak; });
+    const Wide scale = numerator * power<T>(s, -(norm.e + norm.gamma));
+    nodes.write(out, 0, norm.shift ? m : Wide{});
+    nodes.write(out, 1, scale);
+    nodes.write(out, 2, norm.shift ? scale * (s / peak) * m : Wide{});
   });
 }
 
-// One row's scalars in backward, widened: the terms of the gradient in s nearly cancel.
-struct RowTerms {
+struct BackwardTerms {
   template <class T>
-  RowTerms(const Norm& norm, const T* affine, const T* dots, int64_t rows, int64_t row)
-      : m(static_cast<const T*>(norm.moments)[row]),
-        s(static_cast<const T*>(norm.moments)[rows + row]),
-        scale(affine[rows + row]),
-        offset(affine[2 * rows + row]),
-        p(dots[row]),
-        grad_dot_y(scale * dots[rows + row] + (scale * (m - affine[row]) + offset) * p) {}
+  GRAPHFUSE_INLINE BackwardTerms(const Nodes<T>& nodes, const void* moments, const void* affine,
+                                 const void* dots)
+      : m(nodes.read(moments, 0)),
+        scale(nodes.read(affine, 1)),
+        offset(nodes.read(affine, 2)),
+        p(nodes.read(dots, 0)),
+        grad_dot_y(scale * nodes.read(dots, 1) +
+                   (scale * (m - nodes.read(affine, 0)) + offset) * p) {}
 
-  double m, s, scale, offset, p, grad_dot_y;
+  Wide m, scale, offset, p, grad_dot_y;
 };
 
-template <class T>
-void summarize_grad(const Context& context, const Norm& norm, const T* affine, const T* dots,
+template <class S, class T = Compute<S>>
+void summarize_grad(const Context& context, const Norm& norm, const void* affine, const void* dots,
                     SharedGrad* out) {
-  reduce_groups(context, norm.groups, out, [&](int64_t row) {
-    const RowTerms terms(norm, affine, dots, context.rows, row);
-    return SharedGrad{terms.grad_dot_y, terms.offset * terms.p};
+  reduce_groups<T>(context, norm.groups, out, [=](const Nodes<T>& nodes) {
+    const BackwardTerms terms(nodes, norm.moments, affine, dots);
+    return SharedGradOf<Wide>{terms.grad_dot_y, terms.offset * terms.p};
   });
   for (int64_t group = 0; group < norm.groups.size; ++group) {
     // A term that is switched off must not carry a NaN from one row to the others.
@@ -119,38 +89,38 @@ void summarize_grad(const Context& context, const Norm& norm, const T* affine, c
 }
 
 // dx = scale * grad + (x - m) * d_s / (D s) + d_m / D, less the mean that rounding left in x - m.
-template <class T>
-void backward_affine(const Context& context, const Norm& norm, const T* affine, const T* dots,
-                     const SharedGrad* shared, T* out) {
+template <class S, class T = Compute<S>>
+void backward_affine(const Context& context, const Norm& norm, const void* affine, const void* dots,
+                     const SharedGrad* shared, void* out) {
   struct Factors {
-    double from_average, from_peak, inverse_peak;
+    double from_average, from_peak, peak, inverse_peak;
   };
-  const Scratch<Factors> factors(norm.groups.size);
+  const Scratch<Factors> table(norm.groups.size);
+  Factors* factors = table.data();
   for (int64_t group = 0; group < norm.groups.size; ++group) {
     const Summary& summary = norm.summary[group];
     factors[group] = {shared[group].average / summary.rows, shared[group].peak / summary.ties,
-                      1 / summary.peak};
+                      summary.peak, 1 / summary.peak};
   }
-  const int64_t rows = context.rows;
   const double inverse_width = 1.0 / context.width;
-  parallel_ranges(rows, kNodesPerTask, context.threads, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const RowTerms terms(norm, affine, dots, rows, row);
-      const int64_t group = group_of(norm.groups, row);
-      const auto [from_average, from_peak, inverse_peak] = factors[group];
-      const double inverse_s = 1 / terms.s, peak = norm.summary[group].peak;
-      double d_m = 0, d_s = from_average - (norm.e + norm.gamma) * terms.grad_dot_y * inverse_s;
-      if (norm.shift) {
-        const double common = terms.scale * terms.p * inverse_peak;
-        d_m = common * (terms.s - peak);
-        d_s += common * terms.m + (terms.s == peak ? from_peak : 0);
-      }
-      const double slope = d_s * inverse_s * inverse_width;
-      out[row] = terms.m;
-      out[rows + row] = slope;
-      out[2 * rows + row] = (d_m - slope * dots[2 * rows + row]) * inverse_width;
+  for_all_nodes<T>(context, norm.groups, [=](const Nodes<T>& nodes) {
+    const auto factor = [&](double Factors::* which) {
+      return nodes.by_group([=](int64_t group) { return factors[group].*which; });
+    };
+    const auto [m, scale, offset, p, grad_dot_y] = BackwardTerms(nodes, norm.moments, affine, dots);
+    const Wide s = nodes.read(norm.moments, 1), inverse_s = 1 / s;
+    Wide d_m{};
+    Wide d_s = factor(&Factors::from_average) - (norm.e + norm.gamma) * grad_dot_y * inverse_s;
+    if (norm.shift) {
+      const Wide peak = factor(&Factors::peak), common = scale * p * factor(&Factors::inverse_peak);
+      d_m = common * (s - peak);
+      d_s += common * m + (s == peak ? factor(&Factors::from_peak) : Wide{});
     }
+    const Wide slope = d_s * inverse_s * inverse_width;
+    nodes.write(out, 0, m);
+    nodes.write(out, 1, slope);
+    nodes.write(out, 2, (d_m - slope * nodes.read(dots, 2)) * inverse_width);
   });
 }
 
-}  // namespace graphfuse
+}  // namespace graphfuse::GRAPHFUSE_ISA

@@ -22,10 +22,6 @@ struct Step {
   double power;
 };
 
-struct Summary {
-  double total, peak, ties, rows;  // of NStd over a group
-};
-
 // The context has a row for each edge.
 struct EdgeDots {
   const int32_t* targets;

@@ -45,7 +45,7 @@ def moments(x: Tensor, eps: float) -> Tensor:
 
 def summarize(moments: Tensor, groups: Groups) -> Tensor:
     out = empty(moments, groups.size, 4, dtype=torch.float64)
-    _summarize((moments.shape[1], 0), moments.dtype, moments, groups.ids, groups.size, out)
+    _summarize((moments.shape[1], 1), moments.dtype, moments, groups.ids, groups.size, out)
     return out
 
 
@@ -66,5 +66,5 @@ def grad_dots(norm: Norm, grad: Tensor, x: Tensor) -> Tensor:
 
 def summarize_grad(norm: Norm, dots: Tensor) -> Tensor:
     out = empty(norm.summary, norm.groups.size, 2)
-    _summarize_grad((dots.shape[1], 0), dots.dtype, *_fields(norm), dots, out)
+    _summarize_grad((dots.shape[1], 1), dots.dtype, *_fields(norm), dots, out)
     return out
