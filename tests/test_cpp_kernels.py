@@ -66,6 +66,40 @@ def test_16_bit_conversions_round_as_torch_does(isa, dtype):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_bfloat16_panels_at_every_vector_count(isa, force_plan, weighted):
+    force_plan(block_rows=48)
+    graph = graph_with_hubs(150, 2400, weighted)
+    for width in (3, 8, 12, 20, 24, 28, 40, 48, 56, 64, 80, 96, 131):
+        x = features(150, width, dtype=torch.bfloat16)
+        check_against_reference(lambda api, x: api.gcn_plus(x, graph, K=10), x)
+
+
+@pytest.mark.parametrize(
+    ("coefficients", "rounds_once"),
+    [((0.5, 1, 2), False), ((1, -2, 1), True), ((0,) * 9 + (1,), True)],
+    ids=["short", "cancelling", "long"],
+)
+def test_bfloat16_panels_only_where_their_rounding_is_harmless(
+    force_plan, coefficients, rounds_once
+):
+    force_plan(block_rows=48)
+    graph, x = graph_with_hubs(150, 2400, False), features(150, 32, dtype=torch.bfloat16)
+    from_float32 = gf.propagate(x.float(), graph, coefficients).bfloat16()
+    assert torch.equal(gf.propagate(x, graph, coefficients), from_float32) == rounds_once
+
+
+@pytest.mark.parametrize("width", [2, 7, 16, 40])
+def test_hubs_that_gather_from_hubs(isa, force_plan, width):
+    """A step sums every hub's pieces among the other rows, and finishes the hubs last."""
+    force_plan()
+    hubs, others = torch.tensor([0, 700, 1499]), torch.arange(1500)
+    edges = torch.cartesian_prod(others, hubs).T
+    among_hubs = torch.cartesian_prod(hubs, hubs).T.repeat(1, 600)
+    graph = gf.Graph(torch.cat([edges, edges.flip(0), among_hubs], 1))
+    check_against_reference(lambda api, x: api.gcn_plus(x, graph, K=3), features(1500, width))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("every_step", [False, True])
 def test_bits_do_not_depend_on_the_thread_count(forced_plan, set_threads, dtype, every_step):

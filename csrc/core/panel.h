@@ -34,20 +34,41 @@ class PanelSplit {
   int vectors_;
 };
 
-// One row of a panel, in registers.
+// A lane of two vectors, in bfloat16. Side by side like this, a shift and a mask widen both.
+enum class HalfPair : uint32_t {};
+
+// One row of a panel, in registers. In memory it is made of T, or for float, of HalfPairs.
 template <class T, int kVectors>
 struct PanelRow {
   static constexpr int64_t kStride = kVectors * kLanes<T>;
+  template <class Stored>
+  static constexpr int64_t kStrideOf =
+      ceil_div(kVectors, std::is_same_v<Stored, T> ? 1 : 2) * kLanes<T>;
   Vec<T> v[kVectors];
 
-  GRAPHFUSE_INLINE void add(const T* row) {
-    GRAPHFUSE_UNROLL
-    for (int i = 0; i < kVectors; ++i) v[i] += load(row + i * kLanes<T>);
+  static GRAPHFUSE_INLINE Vec<T> vector_of(const T* row, int i) {
+    return load(row + i * kLanes<T>);
   }
-  GRAPHFUSE_INLINE void add(const T* row, T factor) {
+  static GRAPHFUSE_INLINE Vec<T> vector_of(const HalfPair* row, int i) {
+    const Words pairs = bit_cast<Words>(load(row + i / 2 * kLanes<T>));
+    return bit_cast<Vec<T>>(i % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+  }
+  static GRAPHFUSE_INLINE PanelRow read(const T* row) {
+    PanelRow result;
     GRAPHFUSE_UNROLL
-    for (int i = 0; i < kVectors; ++i)
-      v[i] = mul_add(load(row + i * kLanes<T>), splat(factor), v[i]);
+    for (int i = 0; i < kVectors; ++i) result.v[i] = vector_of(row, i);
+    return result;
+  }
+
+  template <class Stored>
+  GRAPHFUSE_INLINE void add(const Stored* row) {
+    GRAPHFUSE_UNROLL
+    for (int i = 0; i < kVectors; ++i) v[i] += vector_of(row, i);
+  }
+  template <class Stored>
+  GRAPHFUSE_INLINE void add(const Stored* row, T factor) {
+    GRAPHFUSE_UNROLL
+    for (int i = 0; i < kVectors; ++i) v[i] = mul_add(vector_of(row, i), splat(factor), v[i]);
   }
   GRAPHFUSE_INLINE void add(const PanelRow& other) {
     GRAPHFUSE_UNROLL
@@ -62,6 +83,15 @@ struct PanelRow {
   GRAPHFUSE_INLINE void write(T* row) const {
     GRAPHFUSE_UNROLL
     for (int i = 0; i < kVectors; ++i) store(row + i * kLanes<T>, v[i]);
+  }
+  GRAPHFUSE_INLINE void write(HalfPair* row) const {
+    const auto bits = [&](int i) GRAPHFUSE_INLINE_LAMBDA {
+      return i < kVectors ? __builtin_convertvector(narrow(v[i], BFloat16{}), Words) : Words{};
+    };
+    GRAPHFUSE_UNROLL
+    for (int i = 0; i < kVectors; i += 2) {
+      store(row + i / 2 * kLanes<T>, bit_cast<Vec<T>>(bits(i) | bits(i + 1) << 16));
+    }
   }
   GRAPHFUSE_INLINE void write_past_cache(T* row) const {
     GRAPHFUSE_UNROLL

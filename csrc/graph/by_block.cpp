@@ -13,10 +13,10 @@ struct LocalEdge {
   uint16_t row, column;
 };
 
-// At least 64 tiles for threads to share, and otherwise as tall as sorting by length repays.
+// At least 32 tiles for threads to share, and otherwise as tall as sorting by length repays.
 int32_t tile_shift(int32_t num_rows) {
   int32_t shift = 6;
-  while (shift < 11 && (num_rows >> shift) >= 128) ++shift;
+  while (shift < 11 && (num_rows >> shift) >= 64) ++shift;
   return shift;
 }
 

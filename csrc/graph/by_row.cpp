@@ -24,8 +24,8 @@ uint32_t piece_count(uint32_t degree) {
 }
 
 // Runs of equal degree make the exit of the gather loop predictable.
-void sort_windows_by_degree(const Csr& graph, int threads, int32_t* order) {
-  parallel_ranges(graph.num_nodes(), kSortWindow, threads, [&](int64_t begin, int64_t end) {
+void sort_windows_by_degree(const Csr& graph, int32_t count, int threads, int32_t* order) {
+  parallel_ranges(count, kSortWindow, threads, [&](int64_t begin, int64_t end) {
     std::stable_sort(order + begin, order + end,
                      [&](int32_t a, int32_t b) { return graph.degree(a) < graph.degree(b); });
   });
@@ -74,6 +74,22 @@ void order_pieces(int32_t num_rows, ByRow& by_row) {
                    [&](uint32_t a, uint32_t b) { return first_source(a) < first_source(b); });
 }
 
+void plan_phases(int32_t first_hub, ByRow& by_row) {
+  constexpr int32_t kJobPieces = kTaskSlots / kPieceEdges;
+  auto& [rows_and_pieces, hubs] = by_row.phases;
+  int32_t piece = 0;
+  for (size_t task = 0; task + 1 < by_row.tasks.size(); ++task) {
+    const int32_t first = by_row.tasks[task], last = by_row.tasks[task + 1];
+    while (piece < by_row.num_pieces && by_row.columns[by_row.offsets[by_row.piece_order[piece]]] <
+                                            static_cast<uint32_t>(last)) {
+      rows_and_pieces.push_back({piece, std::min(piece + kJobPieces, by_row.num_pieces), true});
+      piece += kJobPieces;
+    }
+    if (first < first_hub) rows_and_pieces.push_back({first, std::min(last, first_hub), false});
+    if (last > first_hub) hubs.push_back({std::max(first, first_hub), last, false});
+  }
+}
+
 // Sorts the slots [first, first + count) by source, so that each piece covers a narrow range.
 // The sources are nodes, not rows: a hub's sum must not depend on the order of the rows.
 void sort_slots(uint32_t first, uint32_t count, uint32_t* columns, int32_t* edge_ids) {
@@ -107,8 +123,11 @@ void lay_out_rows(const Entries& entries, const LayoutOptions& options, int thre
   if (options.cluster_rows > 0) order_by_cluster(graph, options.cluster_rows, order);
   std::vector<uint32_t> row_of(options.renumber ? num_rows : 0);
   out.renumbered = options.renumber;
+  int32_t first_hub = num_rows;
   if (options.renumber) {
-    sort_windows_by_degree(graph, threads, order);
+    const auto is_whole = [&](int32_t node) { return piece_count(graph.degree(node)) == 0; };
+    first_hub = std::stable_partition(order, order + num_rows, is_whole) - order;
+    sort_windows_by_degree(graph, first_hub, threads, order);
     for (int32_t row = 0; row < num_rows; ++row) row_of[order[row]] = row;
   }
 
@@ -138,6 +157,7 @@ void lay_out_rows(const Entries& entries, const LayoutOptions& options, int thre
     }
   });
   order_pieces(num_rows, by_row);
+  if (options.renumber) plan_phases(first_hub, by_row);
 }
 
 }  // namespace graphfuse

@@ -33,6 +33,11 @@ struct Entries {
 // and are summed first. The hub's own row then lists them as its neighbours, under the extra
 // columns num_columns, num_columns + 1, ...
 struct ByRow {
+  struct Job {
+    int32_t first, last;
+    bool of_pieces;  // then the range is of `piece_order`, and otherwise of rows
+  };
+
   Buffer<int32_t> order;       // [num_rows]
   Buffer<uint32_t> offsets;    // [num_rows + num_pieces + 1]
   Buffer<uint32_t> columns;    // [slots + kMaxLookahead]; node ids, or rows if renumbered
@@ -41,6 +46,9 @@ struct ByRow {
   std::vector<int32_t> piece_nodes;  // the hub that each piece belongs to
   // The rows of the pieces, such that those with the same sources are close.
   std::vector<uint32_t> piece_order;
+  // If renumbered, the hubs are the last rows, and the second phase. The first has all other rows,
+  // with each piece beside the rows that it reads, so that one trip to memory serves both.
+  std::vector<Job> phases[2];
 };
 
 // For dense graphs. A cell holds the edges from one block of sources, small enough to stay in
@@ -87,7 +95,7 @@ inline std::pair<int64_t, int64_t> edge_slots(const Layout& layout, int64_t row)
 struct LayoutOptions {
   int32_t block_rows;    // above 0: by block, with this many sources in a block
   int32_t cluster_rows;  // above 0: visit the rows in clusters of about this size
-  bool renumber;         // for packed panels: sort rows by degree, and name columns by row
+  bool renumber;  // for packed panels: sort rows by degree, name columns by row, and plan phases
   bool edge_ids;
 };
 

@@ -25,6 +25,16 @@ void dropout_scales(uint64_t seed, uint32_t stream, int64_t count, double p, T* 
   });
 }
 
+// A panel's rows are padded to whole vectors, and a step reads the padding too. So they get
+// narrower vectors if that saves a sixth of a row.
+Context with_least_padding(Context context) {
+  const int64_t row_bytes = context.width * (context.dtype == DType::kFloat64 ? 8 : 4);
+  const auto padded = [=](int64_t bytes) { return ceil_div(row_bytes, bytes) * bytes; };
+  if (6 * padded(32) <= 5 * padded(64)) context.isa = std::min(context.isa, Isa::kAvx2);
+  if (row_bytes <= 16) context.isa = Isa::kBaseline;
+  return context;
+}
+
 }  // namespace
 
 int64_t gf_operator_bytes() { return sizeof(Operator); }
@@ -51,7 +61,9 @@ Status gf_iterate(int64_t rows, int64_t width, int64_t mode, const Operator* op,
             "only a square matrix has powers");
     require(layout.by_block || layout.renumbered, "the layout does not suit panels");
     require(steps > 0, "no steps");
-    simd::iterate(context, *op, x, coefficients, steps, out);
+    require(!op->gathers_halves || (layout.by_block && context.dtype == DType::kBFloat16),
+            "only bfloat16 by block is gathered in halves");
+    simd::iterate(with_least_padding(context), *op, x, coefficients, steps, out);
   });
 }
 

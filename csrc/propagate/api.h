@@ -19,8 +19,9 @@ struct Operator {
   const void* left;       // null without a rank-one term
   const void* right;
   double gain;
-  int64_t panel_bytes;  // of one row of a packed panel
-  int64_t streams;      // a step on whole rows should write them past the cache
+  int64_t panel_bytes;     // of one row of a packed panel
+  int64_t streams;         // a step on whole rows should write them past the cache
+  int64_t gathers_halves;  // an iteration by block may round what it gathers to bfloat16
 };
 
 // sizeof(Operator), for a binding to check its mirror against.

@@ -2,6 +2,8 @@
 
 import torch
 
+_LONGEST_MEMORY = 8  # steps whose 16-bit rounding stays within the documented bounds
+
 
 def compute_dtype(storage: torch.dtype) -> torch.dtype:
     """The dtype of sums and statistics."""
@@ -27,3 +29,8 @@ def state_dtype(storage: torch.dtype, *, stores: int, normalized: bool) -> torch
     smoothing flattens rows.
     """
     return compute_dtype(storage) if stores > 1 or normalized else storage
+
+
+def rounding_adds_up(gain: float, steps: int) -> bool:
+    """Whether too many steps' errors reach the result, if each step rounds to 16 bits."""
+    return sum(min(abs(gain), 1.0) ** age for age in range(steps)) > _LONGEST_MEMORY

@@ -45,7 +45,8 @@ class Matrix {
           right_.data(),
           kGain,
           128,
-          options.weighted};
+          options.weighted,
+          options.block_rows > 0 && context.dtype == DType::kBFloat16};
   }
   ~Matrix() { gf_free_layout(layout_); }
 
@@ -246,10 +247,13 @@ void check_refusals(const Context& context) {
   ++other.rows;
   refuses("iterate on a rectangle", iterate(Matrix(context, 5, 9, {2, 0, 0, 0}, false)));
   refuses("iterate by node", iterate(Matrix(context, context.rows, 9, {0, 0, 0, 0}, true)));
+  Matrix by_row(context, context.rows, 9, {0, 0, 1, 0}, true);
+  by_row.op.gathers_halves = true;
+  refuses("halves by row", iterate(by_row));
   refuses("step on renumbered rows", step(Matrix(context, context.rows, 9, {0, 0, 1, 0}, true)));
   refuses("diagonal of a rectangle", step(Matrix(context, 5, 9, {0, 0, 0, 0}, true)));
   refuses("layout of another size", step(Matrix(other, 5, 9, {0, 0, 0, 0}, false)));
-  expect(gf_operator_bytes() == 10 * 8, "an Operator is ten words", context);
+  expect(gf_operator_bytes() == 11 * 8, "an Operator is eleven words", context);
 }
 
 [[maybe_unused]] const bool kAdded[] = {

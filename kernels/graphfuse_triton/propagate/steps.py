@@ -9,14 +9,13 @@ from torch import Tensor
 
 from graphfuse._graph.groups import ONE_GROUP, Groups
 from graphfuse._ops.propagate.kernels import Operator, Result, Step
+from graphfuse._precision import rounding_adds_up
 
 from ..core import runtime
 from ..core.gather import sum_levels, sum_runs
 from ..core.runs import even_runs, group_runs
 from ..graph import laid_out
 from .fused import fused_step
-
-_LONGEST_MEMORY = 8  # steps whose 16-bit rounding stays within the documented bounds, undithered
 
 
 def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
@@ -43,7 +42,7 @@ def _iterate(
     layout, weight = laid_out(operator.adjacency, operator.transposed)
     h = z = runtime.aligned(x)
     sums = None if right is None else column_sums(h, right, ONE_GROUP)[:, :width].contiguous()
-    dithers = x.element_size() == 2 and _memory(operator.gain, len(gains)) > _LONGEST_MEMORY
+    dithers = x.element_size() == 2 and rounding_adds_up(operator.gain, len(gains))
     spare, undo = None, leading  # the state is undo * z
     for power in reversed(range(len(gains))):
         is_first, is_last, like = z is h, power == 0, h if power else x
@@ -65,11 +64,6 @@ def _iterate(
         )
         z, spare, undo = out, None if is_first else z, 1 / factor
     return z, moments
-
-
-def _memory(gain: float, steps: int) -> float:
-    """How many steps' rounding errors can add up in the result."""
-    return sum(min(abs(gain), 1.0) ** age for age in range(steps))
 
 
 def _dither(steps_left: int) -> float:

@@ -11,7 +11,7 @@ from ..._graph.cpp import laid_out
 from ..._graph.groups import ONE_GROUP, Groups
 from ..._graph.structure import count_passes
 from ..._memory import empty
-from ..._precision import compute_dtype
+from ..._precision import compute_dtype, rounding_adds_up
 from ..norm.cpp import moments
 from . import cpp_plan
 from .kernels import Operator, Result, Step
@@ -29,7 +29,7 @@ class NativeOperator(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _pointers),
         ("gain", ctypes.c_double),
-        *((name, ctypes.c_int64) for name in ("panel_bytes", "streams")),
+        *((name, ctypes.c_int64) for name in ("panel_bytes", "streams", "gathers_halves")),
     )
 
 
@@ -79,6 +79,9 @@ def plan(
         return one_step
     chosen, passes = _plan_for(operator, like, steps), count_passes(like, steps)
     lasting = None if chosen.cluster_rows else _native(operator, chosen, 0)
+    # Terms of both signs could cancel, and leave little but the rounding.
+    is_stable = min(coefficients) >= 0 and not rounding_adds_up(operator.gain, steps)
+    gathers_halves = is_stable and chosen.block_rows > 0 and like.dtype == torch.bfloat16
     counts, values = (
         operator.adjacency.structure.passes,
         (ctypes.c_double * (steps + 1))(*coefficients),
@@ -86,6 +89,7 @@ def plan(
 
     def all_steps(x: Tensor) -> Result:
         native = lasting or _native(operator, chosen, 0)
+        native.gathers_halves = gathers_halves
         counts[operator.transposed] += passes
         _iterate(x.shape, x.dtype, native, x, values, steps, out := empty(x))
         return out, None if eps is None else moments(out, eps)
