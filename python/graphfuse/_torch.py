@@ -34,6 +34,8 @@ is_graph_retained = _private("_C._autograd._get_current_graph_task_keep_graph", 
 is_vmap_or_grad_active = _private("_C._are_functorch_transforms_active", lambda: False)
 stored_indices, stored_values = _private("Tensor._indices"), _private("Tensor._values")
 _count_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
+_innermost_mode = _private("utils._python_dispatch._get_current_dispatch_mode", lambda: None)
+_without_innermost_mode = _private("utils._python_dispatch._pop_mode_temporarily")
 _has_storage = _private("_C._has_storage", lambda _: False)
 _FakeTensor = _private("_subclasses.FakeTensor", ())
 _raw_stream = _private(
@@ -147,6 +149,20 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or getattr(module, "_backward_pre_hooks", True)
         or getattr(module, "_backward_hooks", True)
     )
+
+
+def hidden_from_checkpoints(function: Callable[P, T]) -> Callable[P, T]:
+    """For work on a cache: selective checkpointing wants a second run to repeat the first's ops."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        mode = _innermost_mode() if _count_dispatch_modes() else None
+        if type(mode).__module__ != "torch.utils.checkpoint" or values_are_hidden():
+            return function(*args, **kwargs)
+        with _without_innermost_mode():
+            return call(*args, **kwargs)
+
+    return call
 
 
 # These two are `torch.compiler.assume_constant_result` and `torch.compiler.disable`, without the

@@ -1,10 +1,13 @@
 """Grad modes, and running backward more than once."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import graphfuse as gf
+from op_cases import assert_same_with_gradients, each_call
 from support import check_against_reference, features, random_edges
 from training_cases import D, E, N, smooth, with_gradient
 
@@ -49,6 +52,19 @@ def test_activation_checkpointing_with_dropout_and_learnable_weights(x, reentran
     expected = gradients(lambda block, *inputs: block(*inputs))
     actual = gradients(lambda *arguments: checkpoint(*arguments, use_reentrant=reentrant))
     assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs selective checkpointing")
+@each_call
+def test_selective_checkpointing_of_the_first_call_on_a_graph(x, call):
+    """Only the first run lays the graph out, and only the second compares it with its copy."""
+    kept, edges = [torch.ops.aten.sin.default], random_edges(N, E)
+    contexts = partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, kept)
+    x.requires_grad_()
+    out = checkpoint(
+        lambda x: call(gf, x, edges).sin(), x, use_reentrant=False, context_fn=contexts
+    )
+    assert_same_with_gradients(out, call(gf.reference, x, edges).sin(), [x])
 
 
 def test_the_same_inputs_give_the_same_bits(device):

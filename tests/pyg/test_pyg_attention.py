@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from pyg_cases import ATTENDING, FORMATS, D, N, check_calls, edges, in_format, pair
+from torch.utils import checkpoint
 from torch_geometric import EdgeIndex
 from torch_geometric.explain import AttentionExplainer, Explainer
 
@@ -298,6 +299,20 @@ def test_compile_and_export_with_edge_features(name):
     assert_close(program.module()(x, other, attr), theirs(x, other, attr))
     ours.compile(fullgraph=True, backend="aot_eager")
     check((ours, theirs), x, other, attr)
+
+
+@each_layer
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs selective checkpointing")
+def test_selective_checkpointing_of_the_first_call_on_a_graph(name):
+    x, index = sample(), shuffled_edges()
+    attr, kept = sample(index.shape[1], F).detach(), [torch.ops.aten.addmm.default]
+    contexts = lambda: checkpoint.create_selective_checkpoint_contexts(kept)  # noqa: E731
+
+    def run(layer):
+        block = lambda x: layer(x, index, attr).sin()  # noqa: E731
+        return checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+
+    check_calls(*pair(name, edge_dim=F), run, [x])
 
 
 class Caller(torch.nn.Module):

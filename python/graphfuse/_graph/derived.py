@@ -35,6 +35,7 @@ def with_new_loops(x: Tensor, edges: Edges) -> Looped:
     return structure.memo.remember("new loops", lambda: _build_looped(structure, count))
 
 
+@_torch.hidden_from_checkpoints
 @_fork.on_one_thread_if_forked
 @torch.inference_mode(False)  # autograd may have to save the result later
 def _build_looped(structure: Structure, count: int) -> Looped:
@@ -92,6 +93,7 @@ def _rewritten(
     if (structure := _structure_of(x, edges)) is None:
         return Edges(rewrite(edges.pairs, size), None, size[1])
 
+    @_torch.hidden_from_checkpoints
     @_fork.on_one_thread_if_forked
     def build() -> Edges | None:
         pairs = rewrite(edges.pairs, size)  # a memo that held its own structure would be a cycle

@@ -66,6 +66,7 @@ def laid_out(
 
 
 @_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
+@_torch.hidden_from_checkpoints
 @_fork.on_one_thread_if_forked
 def _cached(x: Tensor, graph: Any, given: Any, num_targets: int | None, names: _Names) -> Edges:
     if _torch.is_traced(x):

@@ -79,6 +79,7 @@ def has_dense_edges(graph: Any) -> bool:
 
 
 @_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
+@_torch.hidden_from_checkpoints
 @_fork.on_one_thread_if_forked
 def _cached(x: Tensor, graph: Any, given: Tensor | None, rule: Rule, reverse: bool) -> GraphView:
     if _torch.is_traced(x):

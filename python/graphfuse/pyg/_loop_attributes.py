@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch_geometric.utils.loop import compute_loop_attr
 
-from .. import _fork, _memory
+from .. import _fork, _memory, _torch
 from .._graph import snapshots
 from .._graph.cache import Stamp, stamp_of, vouches
 from .._graph.derived import Looped
@@ -47,6 +47,7 @@ def extend(attr: Tensor, looped: Looped, fill: Any) -> Tensor:
     return own.result
 
 
+@_torch.hidden_from_checkpoints
 @_fork.on_one_thread_if_forked
 @torch.inference_mode(False)  # autograd may have to save the result later
 def _build(attr: Tensor, looped: Looped, fill: Any) -> _Shared:
@@ -85,6 +86,7 @@ def _summed_rows(others: Tensor, looped: Looped, fill: str) -> Tensor:
     return (sums / counts.clamp_min_(1) if fill == "mean" else sums)[: looped.num_loops]
 
 
+@_torch.hidden_from_checkpoints
 @_fork.on_one_thread_if_forked
 def _serves(shared: _Shared, attr: Tensor, looped: Looped, fill: Any) -> bool:
     """A CPU compares every value, which costs little beside attention. A GPU is not waited for."""

@@ -44,6 +44,7 @@ def _as_given(score: Tensor, graph: Any, num_targets: int | None) -> _Edges:
 
 
 @_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
+@_torch.hidden_from_checkpoints
 @_fork.on_one_thread_if_forked
 def _cached(score: Tensor, graph: Any, num_targets: int | None) -> _Edges:
     edges, size, _ = given = _as_given(score, graph, num_targets)
