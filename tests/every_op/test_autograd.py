@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+from op_cases import assert_same_with_gradients, each_call
 from torch.utils.checkpoint import checkpoint
 
 import graphfuse as gf
-from op_cases import assert_same_with_gradients, each_call
 from support import check_against_reference, features, random_edges
 from training_cases import D, E, N, smooth, with_gradient
 
