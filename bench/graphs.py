@@ -13,7 +13,8 @@ from torch import Tensor
 
 import graphfuse as gf
 import synthetic
-from graphfuse._cli import graph_file, peers
+from graphfuse import _files
+from graphfuse._cli import peers
 
 
 class Source(NamedTuple):
@@ -99,7 +100,7 @@ def _load(source: Source, folder: Path | None, device: torch.device, toy: bool) 
 def _read(folder: Path, name: str) -> list[Tensor | None]:
     """The edges, then the features and the labels if a case trains on them."""
     if (matrix := folder / name / "adj.npz").exists():
-        return [graph_file.read(matrix)[0]]
+        return [_files.read(matrix).graph.edges]
     if (labelled := folder / name / f"{name}.npz").exists():
         with np.load(labelled) as file:
             parts = file["edges"].T, file["node_features"], file["node_labels"]

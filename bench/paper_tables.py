@@ -7,12 +7,13 @@ stored result is reused only for exactly the same settings.
 """
 
 import argparse
+import contextlib
 import functools
 import hashlib
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ import torch
 from graphfuse._train import results
 from graphfuse._train.loop import Run, Trainer
 from graphfuse._train.readers import load_dataset
+from graphfuse._train.search import Search
 from graphfuse._train.settings import DATASETS, PLANETOID, Settings, with_defaults
 
 # ResNorm, Table II: 2, 4 and 8 layers, each with these norms.
@@ -120,6 +122,15 @@ def result_path(folder: Path, settings: Settings) -> Path:
 _load = functools.lru_cache(maxsize=1)(load_dataset)
 
 
+def searched(settings: Settings, args: argparse.Namespace) -> Settings:
+    """Half of the grid: dropout and e with gamma at 0.3, then e and gamma at the best dropout."""
+    start = replace(settings, gamma=0.3) if settings.uses("gamma") else settings
+    trainer = Trainer(_load(settings.dataset, args.root), start, torch.device(args.device))
+    passes = [("dropout", "e"), ("e", "gamma")] if settings.uses("gamma") else [("dropout",)]
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is the table
+        return Search(trainer, 0, args.results).best(*passes)
+
+
 def complete(settings: Settings, args: argparse.Namespace) -> list[Run]:
     """The runs of seeds 0 to --runs - 1, training those that are not stored yet."""
     path = result_path(args.results, settings)
@@ -144,6 +155,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--row", nargs="+", default=["*"], metavar="GLOB", help="such as 'appnp/16/*'")
     add("--runs", type=int, default=10, help="seeds per cell (10)")
     add("--device", default="cpu")
+    add("--search", action="store_true", help="choose dropout, e and gamma on validation first")
     add("--no-train", action="store_true", help="list the cells with whatever is stored")
     args = parser.parse_args(argv)
     if args.runs < 1:
@@ -162,7 +174,7 @@ def main(argv: list[str] | None = None) -> int:
     print("| table | data set | row | paper | graphfuse | runs |\n|---|---|---|---|---|---|")
     for table, row, paper, settings in cells:
         try:
-            runs = complete(settings, args)
+            runs = complete(searched(settings, args) if args.search else settings, args)
         except (OSError, ValueError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 1

@@ -71,7 +71,7 @@ def test_flags():
         now = present.pop(flag)
         choices, more = released.pop("choices"), now.pop("choices")
         assert now == released, flag
-        assert set(choices) <= set(more), flag
+        assert set(choices) <= set(more) or not more, flag
         assert choices or not more, f"{flag} used to take any value"
     old_commands = {"info", "demo", "bench", "train"}
     for flag, added in present.items():

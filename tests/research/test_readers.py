@@ -77,12 +77,12 @@ def test_reads_what_pyg_reads(tmp_path, name, write, reader):
 def test_random_splits(tmp_path, name, write, sizes):
     write(tmp_path)
     dataset = load_dataset(name, tmp_path)
-    split = dataset.random_split(1)
+    split = dataset.papers_split(1)
     assert [len(ids) for ids in split] == sizes
     assert len(torch.cat(split).unique()) == sum(sizes)
     assert dataset.y[split.train].bincount().tolist() == [20, 20, 20]
-    assert torch.equal(split.train, dataset.random_split(1).train)
-    assert not torch.equal(split.train, dataset.random_split(2).train)
+    assert torch.equal(split.train, dataset.papers_split(1).train)
+    assert not torch.equal(split.train, dataset.papers_split(2).train)
 
 
 @pytest.mark.parametrize("part", ["allx", "graph", "ty", "test.index"])
@@ -111,7 +111,7 @@ def test_a_stray_planetoid_test_node_is_refused(tmp_path):
 def test_truncated_physics_file_is_named(tmp_path):
     path = lookalikes.write_physics(tmp_path)
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(ValueError, match=f"{path.name} is truncated"):
+    with pytest.raises(ValueError, match=f"{path.name}.* is truncated"):
         load_dataset("Physics", tmp_path)
 
 
@@ -132,7 +132,7 @@ def test_ogb_contents_from_raw_files_and_from_the_cache(tmp_path, monkeypatch, n
         torch.testing.assert_close(dataset.x, torch.from_numpy(x).float())
         assert dataset.y.tolist() == y.tolist()
         assert sorted(map(tuple, dataset.edge_index.T.tolist())) == both_ways
-        assert [ids.tolist() for ids in dataset.public_split] == split
+        assert [ids.tolist() for ids in dataset.public_splits[0]] == split
         monkeypatch.setattr(ogb_csv, "parse", None)
 
 

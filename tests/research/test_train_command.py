@@ -124,7 +124,7 @@ def test_checkpoint_is_restored_and_chosen_without_the_test_labels(root, checkpo
     stopped, _ = Trainer(dataset, replace(settings, epochs=run.best_epoch), CPU).fit(0)
     assert (stopped.valid_loss, stopped.test) == (run.valid_loss, run.test)
 
-    y, test = dataset.y.clone(), dataset.public_split.test
+    y, test = dataset.y.clone(), dataset.public_splits[0].test
     y[test] = (y[test] + 1) % 3
     blind, _ = Trainer(replace(dataset, y=y), settings, CPU).fit(0)
     assert (blind.best_epoch, blind.valid_loss) == (run.best_epoch, run.valid_loss)

@@ -13,7 +13,7 @@ _COMMANDS = {
     "info": (info, "say which back ends work here, and why not"),
     "demo": (demo, "check and time the kernels, and train a small model, on generated data"),
     "bench": (bench, "compare with plain PyTorch on your own graph"),
-    "train": (train, "train a model of either paper on a standard data set"),
+    "train": (train, "train a model of either paper on a standard data set, or your own"),
 }
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 

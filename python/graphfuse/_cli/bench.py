@@ -8,7 +8,9 @@ from torch import Tensor
 
 import graphfuse as gf
 
-from . import graph_file, limits, measure, peers
+from .. import _files
+from .._graph import formats
+from . import limits, measure, peers
 
 _MATRICES = 6  # the input and the incoming gradient, and two results each of ours and of a peer
 
@@ -20,19 +22,28 @@ def _positive(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "graph",
-        type=Path,
-        help="a Matrix Market file, or a .npz with a SciPy sparse matrix or an edge_index array",
-    )
+    parser.add_argument("graph", type=Path, help=_files.KINDS)
     parser.add_argument("--width", type=_positive, default=64, help="features per node (64)")
     parser.add_argument("--steps", type=_positive, default=10, help="K (10)")
     parser.add_argument("--rounds", type=_positive, default=3, help="timed runs of each (3)")
     measure.add_device_argument(parser)
 
 
+def read_graph(path: Path) -> tuple[Tensor, Tensor | None, int]:
+    """The file's edges, its weights unless all are 1, and N."""
+    (edges, weight, _), num_nodes, arrays = _files.read(path)
+    _files.name_unused(path, arrays)
+    if weight is not None:
+        if not (weight := weight.float()).isfinite().all():
+            raise ValueError(f"{path}: some values are NaN, infinite or too large for float32")
+        if (weight < 0).any():  # as in most matrices that were not made as graphs
+            _files.tell(path, "using absolute values, since degrees cannot be negative")
+            weight = weight.abs()
+    return edges, formats.unless_ones(weight), num_nodes
+
+
 def run(args: argparse.Namespace) -> int:
-    index, weight, num_nodes = graph_file.read(args.graph)
+    index, weight, num_nodes = read_graph(args.graph)
     size = f"--width {args.width:,} on {num_nodes:,} nodes"
     limits.check_memory(_MATRICES * num_nodes * args.width, args.device, size)
     index, weight = index.to(args.device), None if weight is None else weight.to(args.device)

@@ -16,24 +16,12 @@ _FLAGS = {
     "epochs": 2**63 - 1,  # these two cost nothing, and a huge value is a way to say "no limit"
     "patience": 2**63 - 1,
 }
-_NODES_IN_ANY_FILE = 2**22
-_NODES_PER_ENTRY = 100
 
 
 def check_flags(args: argparse.Namespace) -> None:
     for name, limit in _FLAGS.items():
         if (value := getattr(args, name, None) or 0) > limit:
             raise ValueError(f"--{name} is {value:,}, and the limit is {limit:,}")
-
-
-def check_nodes(nodes: int, entries: int) -> None:
-    """A few bytes of a file can ask for any number of nodes, each of which costs features."""
-    limit = max(_NODES_IN_ANY_FILE, _NODES_PER_ENTRY * entries)
-    if nodes > limit:
-        raise ValueError(
-            f"it has {nodes:,} nodes, and the limit for {entries:,} entries is {limit:,}; "
-            "correct the size, or number the nodes without gaps"
-        )
 
 
 def check_memory(floats: int, device: torch.device, what: str) -> None:

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import torch
 
-from graphfuse._train.settings import Settings, with_defaults
+from graphfuse import _files
+from graphfuse._train.dataset import Dataset
+from graphfuse._train.settings import DATASETS, GRID, Settings, with_defaults
 
 from . import limits
 
@@ -26,6 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cpu", help="torch device, such as cuda (cpu)")
     add("--json", type=Path, metavar="FILE", help="write scores and settings here after each run")
     add("--plots", type=Path, metavar="DIR", help="draw three diagnostic plots in this folder")
+    add(
+        "--search",
+        type=Path,
+        nargs="?",
+        const=Path("results"),
+        metavar="DIR",
+        help="first choose those of --dropout, --e and --gamma that are not given, on validation; "
+        "trials are kept in DIR (./results), so the same command resumes",
+    )
     add(
         "--progress",
         action=argparse.BooleanOptionalAction,
@@ -43,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             spelled = functools.partial(_any_case, choices)
             group.add_argument(flag, type=spelled, choices=choices, help=spec.metadata["help"])
         else:
-            group.add_argument(flag, type=type(spec.default), help=spec.metadata["help"])
+            kind = _dataset if spec.name == "dataset" else type(spec.default)
+            group.add_argument(flag, type=kind, help=spec.metadata["help"])
     group.add_argument(
         "--teleport", type=float, help="APPNP's teleport probability, in place of --alpha"
     )
@@ -59,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         raise ImportError(
             f"graphfuse train needs {', '.join(missing)}: pip install 'graphfuse[train]'"
         )
-    from graphfuse._train import loop, readers, results
+    from graphfuse._train import loop, results, search
 
     # Whatever can be refused is refused before the download and the training.
     device = _device(args.device)
@@ -69,13 +81,22 @@ def run(args: argparse.Namespace) -> int:
         if args.json.exists() and not args.json.is_file():
             raise ValueError(f"--json needs a regular file, and {args.json} is not one")
         _check_writable(args.json.parent)
-    if args.plots:
-        _check_writable(args.plots)
+    axes = [axis for axis in GRID if settings.uses(axis) and getattr(args, axis) is None]
+    if args.search and not axes:
+        raise ValueError(f"--search has nothing to choose beside {search.flags(settings)}")
+    for folder in filter(None, (args.plots, args.search)):
+        _check_writable(folder)
 
     progress = sys.stderr.isatty() if args.progress is None else args.progress
-    dataset = readers.load_dataset(settings.dataset, args.root)
+    dataset, settings = _load(settings, args)
     _check_memory(settings, device, len(dataset.y), (dataset.x.shape[1], dataset.outputs))
     trainer = loop.Trainer(dataset, settings, device)
+    if args.search:
+        searching = search.Search(trainer, args.seed, args.search, progress=progress)
+        try:
+            trainer = trainer.with_settings(searching.best(axes))
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("interrupted; the same command resumes the search") from None
     runs: list[loop.Run] = []
     try:
         for seed in range(args.seed, args.seed + args.runs):
@@ -104,6 +125,26 @@ def run(args: argparse.Namespace) -> int:
         for path in plots.draw(trainer, model, seed, args.plots, progress=progress):
             print(f"wrote {path}")
     return 0
+
+
+def _load(settings: Settings, args: argparse.Namespace) -> tuple[Dataset, Settings]:
+    """The data, and the settings with the kind of split that it allows."""
+    from graphfuse._train import own_data, readers
+
+    if not settings.is_file:
+        return readers.load_dataset(settings.dataset, args.root), settings
+    path = Path(settings.dataset)
+    dataset = own_data.load(path, own_splits=settings.split == "public")
+    if dataset.public_splits:
+        return dataset, settings
+    if args.split == "public":
+        raise ValueError(f"{path} has no train_mask, val_mask and test_mask for --split public")
+    _files.tell(
+        path,
+        ("" if args.split else "it has no splits, so ")
+        + "each seed draws 60% of the labelled nodes to train, 20% to validate and 20% to test",
+    )
+    return dataset, replace(settings, split="random")
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -143,6 +184,14 @@ def _check_memory(
 
 def _any_case(choices: tuple[str, ...], text: str) -> str:
     return next((choice for choice in choices if choice.lower() == text.lower()), text)
+
+
+def _dataset(text: str) -> str:
+    if (name := _any_case(DATASETS, text)) in DATASETS or _files.has_known_suffix(Path(text)):
+        return name
+    raise argparse.ArgumentTypeError(
+        f"expected one of {', '.join(DATASETS)}, or {_files.KINDS}; got {text!r}"
+    )
 
 
 def _device(name: str) -> torch.device:

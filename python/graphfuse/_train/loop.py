@@ -1,5 +1,6 @@
 """Full-batch training with early stopping."""
 
+import copy
 import math
 import time
 import warnings
@@ -23,6 +24,10 @@ _MODELS = {
     "sage": models.GraphSAGE,
     "gatv2": models.GATv2,
 }
+
+
+class Diverged(ValueError):
+    """The validation loss is no longer finite."""
 
 
 @dataclass(frozen=True)
@@ -52,19 +57,43 @@ class Trainer:
     def __init__(self, dataset: Dataset, settings: Settings, device: torch.device) -> None:
         self.dataset, self.settings, self.device = dataset, settings, device
         x = _row_normalized(dataset.x) if settings.row_normalize else dataset.x
+        x = _standardized(x) if settings.standardize else x
         self.x = (models.SparseFeatures(x) if x.is_sparse else x).to(device)
         self.y = dataset.y.to(device)
         self.graph = self._new_model().build_graph(dataset.edge_index.to(device), len(self.y))
 
-    def split(self, seed: int) -> Split:
-        public = self.dataset.public_split if self.settings.split == "public" else None
-        return Split(*(ids.to(self.device) for ids in public or self.dataset.random_split(seed)))
+    def with_settings(self, settings: Settings) -> "Trainer":
+        """For settings that need the same features and the same graph."""
+        other = copy.copy(self)
+        other.settings = settings
+        return other
 
-    def fit(self, seed: int, *, progress: bool = False) -> tuple[Run, NodeClassifier]:
+    def split(self, seed: int) -> Split:
+        """Where a data set has several of its own, the seeds take them in turn."""
+        dataset, own = self.dataset, self.dataset.public_splits
+        if self.settings.split == "public":
+            split = own[seed % len(own)]
+        else:
+            make = dataset.proportional_split if self.settings.is_file else dataset.papers_split
+            split = make(seed)
+        for part, nodes in zip(("training", "validation", "test"), split, strict=True):
+            y = dataset.y[nodes]
+            if not len(y):
+                raise ValueError(f"the split of seed {seed} has no labelled {part} nodes")
+            if dataset.metric == "roc_auc" and not ((y == 0).any(0) & (y == 1).any(0)).any():
+                raise ValueError(
+                    f"ROC-AUC needs both a positive and a negative label, which the {part} nodes "
+                    f"of seed {seed} lack; a negative number counts as no label"
+                )
+        return Split(*(ids.to(self.device) for ids in split))
+
+    def fit(
+        self, seed: int, split: Split | None = None, *, progress: bool = False
+    ) -> tuple[Run, NodeClassifier]:
         """The result, and the model at its checkpoint in evaluation mode."""
         started, settings = time.perf_counter(), self.settings
         torch.manual_seed(seed)
-        split, model = self.split(seed), self._new_model().to(self.device)
+        split, model = split or self.split(seed), self._new_model().to(self.device)
         optimizer = self._optimizer(model)
         best_cost, best_epoch, best_state = math.inf, 0, {}
         epochs = range(1, settings.epochs + 1)
@@ -78,7 +107,7 @@ class Trainer:
                 logits = self.predict(model)
                 cost = loss = float(self._loss(logits, split.valid))
                 if not math.isfinite(loss):
-                    raise ValueError(
+                    raise Diverged(
                         f"training diverged: the validation loss is {loss} at epoch {epoch} of "
                         f"seed {seed}; try a smaller learning rate"
                     )
@@ -123,12 +152,20 @@ class Trainer:
     def _loss(self, logits: Tensor, nodes: Tensor) -> Tensor:
         logits, y = logits.index_select(0, nodes), self.y[nodes]
         if self.dataset.multi_label:
-            return nn.functional.binary_cross_entropy_with_logits(logits, y)
+            known = ~y.isnan()
+            losses = nn.functional.binary_cross_entropy_with_logits(
+                logits, y.nan_to_num(), known.to(y.dtype), reduction="sum"
+            )
+            return losses / known.sum()
         return nn.functional.cross_entropy(logits, y)
 
     def _score(self, logits: Tensor, nodes: Tensor) -> float:
-        score = metrics.roc_auc if self.dataset.multi_label else metrics.accuracy
-        return round(100 * score(logits[nodes], self.y[nodes]), 6)
+        logits, y = logits[nodes], self.y[nodes]
+        if self.dataset.metric == "accuracy":
+            return round(100 * metrics.accuracy(logits, y), 6)
+        if not self.dataset.multi_label:
+            logits, y = logits.diff(), y[:, None]
+        return round(100 * metrics.roc_auc(logits, y), 6)
 
 
 def _row_normalized(x: Tensor) -> Tensor:
@@ -137,4 +174,16 @@ def _row_normalized(x: Tensor) -> Tensor:
     x = x.coalesce().clone()
     rows, values = x.indices()[0], x.values()
     values /= values.new_zeros(len(x)).index_add_(0, rows, values.abs())[rows].clamp(min=1e-12)
+    return x
+
+
+def _standardized(x: Tensor) -> Tensor:
+    """Mean 0 and variance 1; or, so that sparse features stay so, a largest magnitude of 1."""
+    if not x.is_sparse:
+        spread, mean = torch.std_mean(x.double(), 0, correction=0)
+        return ((x - mean) / spread.where(spread > 0, 1.0)).float()
+    x = x.coalesce().clone()
+    columns, values = x.indices()[1], x.values()
+    peaks = values.new_zeros(x.shape[1]).scatter_reduce_(0, columns, values.abs(), "amax")
+    values /= peaks.where(peaks > 0, 1.0)[columns]
     return x

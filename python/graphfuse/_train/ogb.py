@@ -93,13 +93,13 @@ def _read_cache(path: Path, stamp: np.ndarray) -> Dataset | None:
     except (OSError, ValueError) as error:
         warnings.warn(f"{error}; rebuilding it from the raw files", stacklevel=2)
         return None
-    return Dataset(x, edge_index, y, Split(*split))
+    return Dataset(x, edge_index, y, (Split(*split),))
 
 
 def _write_cache(path: Path, stamp: np.ndarray, dataset: Dataset) -> None:
-    assert dataset.public_split is not None
+    (split,) = dataset.public_splits
     tensors = {"x": dataset.x, "edge_index": dataset.edge_index, "y": dataset.y}
-    arrays = {key: t.numpy() for key, t in (tensors | dataset.public_split._asdict()).items()}
+    arrays = {key: t.numpy() for key, t in (tensors | split._asdict()).items()}
     try:
         with staged(path) as scratch, scratch.open("wb") as file:
             np.savez(file, allow_pickle=False, stamp=stamp, **arrays)

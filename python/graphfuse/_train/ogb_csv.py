@@ -43,7 +43,7 @@ def parse(name: str, paths: dict[str, Path]) -> Dataset:
         x = _mean_over_edges(paths["edge-feat"], edges, nodes, by_edges)
     labels = torch.from_numpy(y[:, 0]).long() if arxiv else torch.from_numpy(y).float()
     features = torch.from_numpy(x).contiguous()
-    return Dataset(features, _undirected(edges, nodes), labels.contiguous(), split)
+    return Dataset(features, _undirected(edges, nodes), labels.contiguous(), (split,))
 
 
 def _chunks(path: Path, columns: int) -> Iterator[np.ndarray]:

@@ -4,15 +4,13 @@ PyG's dataset classes are bypassed for its parsers: they write a dense cache (1.
 in place, need a writable root, and do not say which file is damaged.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import scipy.sparse
-import torch
 from torch_geometric.datasets import Coauthor, Planetoid
 from torch_geometric.io import planetoid
-from torch_geometric.utils import remove_self_loops, to_undirected
 
+from . import own_data
 from .dataset import Dataset, Split
 from .files import download, reading
 from .ogb import load_ogb
@@ -61,29 +59,11 @@ def _load_planetoid(folder: Path, prefix: str) -> Dataset:
         raise ValueError(f"{paths['test.index']} must list distinct nodes from {rows['allx']} up")
     masks = data.train_mask, data.val_mask, data.test_mask
     split = Split(*(mask.nonzero()[:, 0] for mask in masks))
-    return Dataset(data.x.to_sparse_coo(), data.edge_index, data.y, split)
+    return Dataset(data.x.to_sparse_coo(), data.edge_index, data.y, (split,))
 
 
 def _load_physics(path: Path) -> Dataset:
     if not path.exists():
         download(Coauthor.url + path.name, path)
-    with reading(path), path.open("rb") as file, np.load(file) as arrays:
-        words, links = _nonzero(arrays, "attr"), _nonzero(arrays, "adj")
-        y = torch.from_numpy(arrays["labels"]).long()
-        if links.shape != (len(y), len(y)) or len(words) != len(y):
-            raise ValueError(
-                f"{len(y)} labels, {len(words)} feature rows and a {tuple(links.shape)} adjacency"
-            )
-    edge_index = to_undirected(remove_self_loops(links.indices())[0], num_nodes=len(y))
-    return Dataset(words, edge_index, y, public_split=None)
-
-
-def _nonzero(arrays: np.lib.npyio.NpzFile, name: str) -> torch.Tensor:
-    """A stored CSR matrix with each non-zero replaced by one, as PyG reads it."""
-    parts = tuple(arrays[f"{name}_{part}"] for part in ("data", "indices", "indptr"))
-    matrix = scipy.sparse.csr_array(parts, shape=tuple(arrays[f"{name}_shape"]))
-    matrix.check_format()
-    matrix.sum_duplicates()
-    ids = torch.from_numpy(np.stack(matrix.nonzero())).long()
-    ones = torch.ones(ids.shape[1])
-    return torch.sparse_coo_tensor(ids, ones, matrix.shape, check_invariants=True).coalesce()
+    dataset = own_data.load(path)
+    return replace(dataset, x=dataset.x.sign().to_sparse_coo())  # as PyG reads the word counts

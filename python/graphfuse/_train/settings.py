@@ -7,7 +7,11 @@ from typing import Any
 from graphfuse.models import NORMS
 
 PLANETOID = ("Cora", "CiteSeer", "PubMed")
-DATASETS = (*PLANETOID, "Physics", "ogbn-arxiv", "ogbn-proteins")
+_OGB_SETS = ("ogbn-arxiv", "ogbn-proteins")
+DATASETS = (*PLANETOID, "Physics", *_OGB_SETS)
+
+# The ResNorm paper's search space.
+GRID = {"dropout": (0.3, 0.5, 0.7), "e": (0.1, 0.3, 0.5, 0.7), "gamma": (0.1, 0.3, 0.5, 0.7)}
 
 # What each model reads, beyond the settings that all of them do.
 MODEL_OPTIONS = {
@@ -28,8 +32,8 @@ def _setting(default: Any, help: str, choices: tuple[str, ...] | None = None) ->
 class Settings:
     """Each field is also a flag of ``graphfuse train``."""
 
-    dataset: str = _setting("Cora", "data set", DATASETS)
-    split: str = _setting("public", "the published split, or one per seed", ("public", "random"))
+    dataset: str = _setting("Cora", f"{', '.join(DATASETS)}, or a file of your own")
+    split: str = _setting("public", "the data set's own, or one per seed", ("public", "random"))
     row_normalize: bool = _setting(True, "scale each node's features to unit L1 norm")
     model: str = _setting("gcn-plus", "model", tuple(MODEL_OPTIONS))
     norm: str = _setting("none", "normalisation of each layer's output", NORMS)
@@ -53,21 +57,26 @@ class Settings:
     )
     heads: int = _setting(1, "attention heads of gatv2, which share the hidden width")
     attention_dropout: float = _setting(0.0, "dropout of gatv2's attention weights")
+    standardize: bool = _setting(False, "bring every feature to the same scale over the nodes")
 
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, choices = getattr(self, spec.name), spec.metadata["choices"]
             if choices and value not in choices:
                 raise ValueError(f"{spec.name} must be one of {', '.join(choices)}; got {value!r}")
-            if not choices and not 0 <= value < math.inf:
+            if spec.type is not str and not 0 <= value < math.inf:
                 raise ValueError(f"{spec.name} must be finite and not negative, got {value}")
         for name in ("hidden", "layers", "heads", "lr", "epochs", "patience"):
             if getattr(self, name) == 0:
                 raise ValueError(f"{name} must be positive, got 0")
         if self.dataset == "Physics" and self.split == "public":
             raise ValueError("Physics has no public split; use the random one")
-        if self.dataset.startswith("ogbn") and self.split == "random":
+        if self.dataset in _OGB_SETS and self.split == "random":
             raise ValueError(f"{self.dataset} has only its public split")
+
+    @property
+    def is_file(self) -> bool:
+        return self.dataset not in DATASETS
 
     def uses(self, name: str) -> bool:
         """Whether the named setting has any effect on this model."""
@@ -78,6 +87,7 @@ class Settings:
 
 
 _OGB = {"row_normalize": False, "hidden": 256, "weight_decay": 0.0, "checkpoint": "score"}
+_FILE = {"row_normalize": False, "standardize": True, "dropout": 0.2, "checkpoint": "score"}
 
 # (dataset, model, norm) -> defaults. None matches anything, and later entries win.
 _DEFAULTS: dict[tuple[str, str | None, str | None], dict[str, Any]] = {
@@ -94,7 +104,7 @@ _DEFAULTS: dict[tuple[str, str | None, str | None], dict[str, Any]] = {
 def with_defaults(**given: Any) -> Settings:
     """The given settings, completed by the defaults for their data set, model and norm."""
     case = [given.get(name, getattr(Settings, name)) for name in ("dataset", "model", "norm")]
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Any] = {} if case[0] in DATASETS else dict(_FILE)
     for pattern, values in _DEFAULTS.items():
         if all(wanted in (None, actual) for wanted, actual in zip(pattern, case, strict=True)):
             defaults |= values
