@@ -135,8 +135,10 @@ def gat(p):
 
 
 def gat_with_learnt_features(p):
+    """A target's score has no gradient where its edges share a slope, so each is its own row."""
     call, N, E = _attention(p, "gat", edge_dropout=0.2, return_weights=True)
-    return call, *_heads(p, (N, 3, "C"), (N, 3), (N, 3), (E, 17), (17, 3))
+    inputs = _heads(p, (N, 3, "C"), (N, 3), (N, 3, 1), (E, 17), (17, 3))
+    return lambda api, a, b, c, *term: call(api, a, b, c[..., 0], *term), *inputs
 
 
 def gatv2_with_features(p):

@@ -98,6 +98,8 @@ def test_every_kernel_is_executed(target):
 def test_backward_forms_the_very_scores_of_forward():
     """A lone edge has a weight of 1. One bit off a score of thousands would make that 1.0005."""
     p = cases.problem(50, float32)
+    edges = p.graph._edges
+    p = p._replace(graph=gf.Graph(edges[:, edges[1] % 10 != 0], num_nodes=len(p.x)))
     call, query, *others = cases.dot_with_learnt_features(p)
     is_lone = p.graph._edges[1].bincount(minlength=len(query)) == 0  # but for its loop
     assert is_lone.sum() > 20

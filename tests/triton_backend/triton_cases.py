@@ -255,7 +255,7 @@ def dot_with_learnt_features(backend, p):
 
 
 def edge_softmax(backend, p):
-    score, grad = p.draw(2, len(p.weight), 3)
+    score, grad = (p.draw(len(p.weight), 3) for _ in range(2))
     return [backend.edge_softmax.softmax(Adjacency.of(p.structure), score, grad).view(1, -1)]
 
 
