@@ -85,15 +85,6 @@ def is_exporting_onnx() -> bool:
     return (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _in_onnx_export()
 
 
-def surely(condition: Any) -> bool:
-    """Whether a condition on sizes holds, without tying a compiled program to it."""
-    if not torch.compiler.is_compiling():
-        return bool(condition)
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-    return statically_known_true(condition)
-
-
 def needs_dispatcher(inputs: Sequence[Any], tensor_positions: Sequence[int]) -> bool:
     """Whether a tracer, a mode or a kind of tensor expects to see a call as a registered op."""
     for i in tensor_positions:
@@ -198,3 +189,13 @@ def untraced_on_old_torch(function: Callable[P, T]) -> Callable[P, T]:
 
     is_new = torch.__version__ >= "2.11"
     return function if is_new else untraced(graphfuse_needs_torch_2_11_to_be_traced)
+
+
+@untraced_on_old_torch
+def surely(condition: Any) -> bool:
+    """Whether a condition on sizes holds, without tying a compiled program to it."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)

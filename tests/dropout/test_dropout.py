@@ -36,6 +36,8 @@ def test_activations_are_torchs_to_rounding_at_every_magnitude(device, activatio
     x = torch.cat([sizes, -sizes]).to(device).requires_grad_()
     exact = x.detach().double().requires_grad_()
     out, expected = gf.dropout(x, 0.0, activation=activation), by_torch(exact, activation)
+    if activation == "elu":  # torch 2.4 takes exp(x) - 1, which is 0 for the smallest of these
+        expected = exact.where(exact > 0, exact.clamp(max=0).expm1())
     # GELU's negative tail is a difference of numbers near 1, in torch too.
     floor = 1e-6 * exact.abs().clamp(max=1) if activation == "gelu" else 0
     assert ((out - expected).abs() <= 1e-6 * expected.abs() + floor).all()

@@ -124,6 +124,7 @@ def test_a_forked_child_and_an_allocation_that_fails_in_the_builder():
         matrix, pair = torch.ones(600, 600).to_sparse_csr(), tuple(edges.repeat(1, 20))
         if os.fork() == 0:
             signal.alarm(120)
+            threads = torch.get_num_threads()  # LLVM's OpenMP resets it in a child
             for raw in (matrix, pair):
                 gf.Graph(raw), gf.propagate(x, raw), gf.spmm(raw, x)
             for backend in ("cpp", "torch"):
@@ -132,7 +133,7 @@ def test_a_forked_child_and_an_allocation_that_fails_in_the_builder():
                     layer(x.requires_grad_(), edges.clone()).sum().backward()
                     graph = gf.Graph(edges, 1 + weight.requires_grad_(), num_nodes=600)
                     layer(x, graph).sum().backward()
-            os._exit(torch.get_num_threads())
+            os._exit(torch.get_num_threads() - threads)
         print(os.waitstatus_to_exitcode(os.wait()[1]))
 
         torch.set_num_threads(1)
@@ -151,7 +152,7 @@ def test_a_forked_child_and_an_allocation_that_fails_in_the_builder():
     """
     output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], text=True)
     assert output.splitlines() == [
-        "2",
+        "0",
         "graphfuse's C++ kernels could not allocate their working memory",
         "[1.0, 1.0]",
     ]

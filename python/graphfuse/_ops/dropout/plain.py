@@ -30,6 +30,8 @@ def dropout(
 
 
 def _activate(activation: str | None, x: Tensor) -> Tensor:
+    if activation == "elu":  # older versions of torch's lose every digit near 0
+        return x.where(x > 0, x.expm1())
     if activation == "gelu":  # on a CPU, torch's own is rougher in float32, and NaN at infinity
         return x * torch.special.ndtr(x)
     return x if activation is None else getattr(functional, activation)(x)
