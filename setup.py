@@ -65,7 +65,8 @@ class BuildKernels(build_ext):
 
     def openmp_flags(self) -> tuple[list[str], list[str]]:
         """For the compiler and for the linker. Without any, the kernels run on one thread."""
-        choices = [(["-fopenmp"], ["-fopenmp"])]
+        is_linked = os.getenv("GRAPHFUSE_LINK_OPENMP") != "0"  # a portable wheel uses torch's
+        choices = [(["-fopenmp"], ["-fopenmp"] if is_linked else [])]
         if sys.platform == "darwin":
             # Apple's Clang takes the flag only through -Xclang. A second runtime would abort the
             # process, so none is linked: the symbols are found at load time, in torch's.
