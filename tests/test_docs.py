@@ -1,4 +1,4 @@
-"""The Python blocks of each page run, in order, in one namespace."""
+"""The Python blocks of each page run, in order, in one namespace; see also test_recipes.py."""
 
 import doctest
 import re
@@ -8,15 +8,17 @@ import pytest
 import torch
 
 import graphfuse as gf
+from graphfuse import metrics, models
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
+WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text()) and page.stem != "recipes"]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "snippet"}
@@ -26,14 +28,26 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
-@pytest.mark.parametrize("name", sorted(set(gf.__all__) - {"reference"}))
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (gf, metrics, models)
+    for name in module.__all__
+    if name not in ("reference", "NORMS", "Group", "Smoothness")
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_docstring_has_an_example_that_runs(name):
-    names = {"gf": gf, "torch": torch}
-    example = doctest.DocTestParser().get_doctest(getattr(gf, name).__doc__, names, name, None, 0)
+    names = {"gf": gf, "metrics": metrics, "models": models, "torch": torch}
+    example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > 0
     assert failed == 0

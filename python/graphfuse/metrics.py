@@ -48,7 +48,12 @@ class Group(NamedTuple):
 def smoothness_score(x: Tensor, graph: Any) -> float:
     """``trace(X^T (I - P) X)``, the ResNorm paper's Eq. 9. Near zero means over-smoothed.
 
-    ``graph`` is anything `graphfuse.propagate` takes; the paper's P is the default one.
+    Args:
+        x: [N, D].
+        graph: anything that `graphfuse.propagate` takes. The paper's P is the default one.
+
+    >>> round(metrics.smoothness_score(torch.eye(2), torch.tensor([[0, 1], [1, 0]])), 6)
+    1.0
     """
     wide = _float64(_matrix(x, "x"))
     if wide.device != x.device:
@@ -60,6 +65,13 @@ def smoothness_score(x: Tensor, graph: Any) -> float:
 def smoothness_ratios(x: Tensor, edge_index: Tensor) -> Smoothness:
     """The GCN+ paper's Eq. 5 and 6: the mean squared distance over linked pairs and over
     unlinked pairs, as shares of their sum. Both are NaN if all rows are equal.
+
+    Args:
+        x: [N, D].
+        edge_index: [2, E].
+
+    >>> metrics.smoothness_ratios(torch.tensor([[0.0], [0.0], [3.0]]), torch.tensor([[0], [1]]))
+    Smoothness(m_smooth=0.0, m_non_smooth=1.0)
     """
     x = _float64(_matrix(x, "x"))
     nodes = len(x)
@@ -80,7 +92,15 @@ def smoothness_ratios(x: Tensor, edge_index: Tensor) -> Smoothness:
 
 
 def intra_class_rate(y: Tensor, edge_index: Tensor) -> Tensor:
-    """For each node, the share of its labelled neighbours in its own class; NaN if it has none."""
+    """For each node, the share of its labelled neighbours in its own class; NaN if it has none.
+
+    Args:
+        y: [N], each node's class. The result is [N] too.
+        edge_index: [2, E].
+
+    >>> metrics.intra_class_rate(torch.tensor([0, 0, 1]), torch.tensor([[0, 1], [1, 2]]))
+    tensor([1.0000, 0.5000, 0.0000])
+    """
     y = y[:, 0] if y.shape[1:] == (1,) else y
     if y.dim() != 1:
         raise ValueError(f"y must hold one class per node, got shape {tuple(y.shape)}")
@@ -91,15 +111,28 @@ def intra_class_rate(y: Tensor, edge_index: Tensor) -> Tensor:
 
 
 def accuracy(logits: Tensor, y: Tensor) -> float:
-    """The share of right answers. ``y`` is ``[N]`` classes, or ``[N, tasks]`` of 0 and 1.
+    """The share of right answers. Of several tasks it is the mean share, as OGB scores it.
 
-    With several tasks it is the mean of their shares, as OGB scores it.
+    Args:
+        logits: [N, classes], or [N, tasks].
+        y: [N] classes, or [N, tasks] of 0 and 1.
+
+    >>> metrics.accuracy(torch.eye(2), torch.tensor([0, 0]))
+    0.5
     """
     return _Answers.of(logits, y).accuracy()
 
 
 def roc_auc(logits: Tensor, y: Tensor) -> float:
-    """The mean ROC-AUC over the columns of ``y`` that hold both 0 and 1, as OGB scores it."""
+    """The mean ROC-AUC over the columns of ``y`` that hold both 0 and 1, as OGB scores it.
+
+    Args:
+        logits: [N, tasks].
+        y: [N, tasks] of 0, 1 and NaN.
+
+    >>> metrics.roc_auc(torch.tensor([[0.1], [0.5], [0.9]]), torch.tensor([[0], [1], [0]]))
+    0.5
+    """
     if _matrix(logits, "logits").shape != y.shape:
         raise ValueError(f"logits are {tuple(logits.shape)} but y is {tuple(y.shape)}")
     areas = []
@@ -122,10 +155,16 @@ def accuracy_by_degree(
     *,
     bounds: Sequence[int] = (1, 2, 4, 8, 16),
 ) -> list[Group]:
-    """Accuracy from tail to head, over ``nodes`` (ids or a mask; all by default).
+    """Accuracy from tail to head. Empty groups are left out.
 
-    ``bounds`` are the groups' largest degrees, and one more group takes the rest. Empty groups
-    are left out.
+    Args:
+        logits, y: as in `accuracy`.
+        edge_index: [2, E].
+        nodes: the ids of those to count, or a mask [N]. By default, all.
+        bounds: the groups' largest degrees. One more group takes the rest.
+
+    >>> metrics.accuracy_by_degree(torch.eye(2), torch.tensor([0, 0]), torch.tensor([[0], [1]]))
+    [Group(low=1, high=1, size=2, accuracy=0.5)]
     """
     if list(bounds) != sorted(set(bounds)):
         raise ValueError(f"bounds must increase, got {list(bounds)}")
@@ -140,7 +179,16 @@ def accuracy_by_degree(
 def accuracy_by_nstd(
     logits: Tensor, y: Tensor, nodes: Tensor | None = None, *, groups: int = 5
 ) -> list[Group]:
-    """Accuracy over ``nodes`` in groups of equal size, from the smallest NStd of the logits up."""
+    """Accuracy in groups of equal size, from the smallest NStd of the logits up.
+
+    Args:
+        logits, y, nodes: as in `accuracy_by_degree`.
+        groups: their number.
+
+    >>> logits, y = torch.tensor([[0.0, 2.0], [8.0, 0.0]]), torch.tensor([0, 0])
+    >>> [group.accuracy for group in metrics.accuracy_by_nstd(logits, y, groups=2)]
+    [0.0, 1.0]
+    """
     if groups < 1:
         raise ValueError(f"groups must be at least 1, got {groups}")
     answers = _Answers.of(logits, y)

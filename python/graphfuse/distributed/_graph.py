@@ -44,6 +44,11 @@ class ShardedGraph(calls.Sharded):
             default the ranks get equal shares of the edges.
         normalization, self_loops: as in Graph.
         process_group: by default, all processes.
+
+    On each rank of a `torchrun` job:
+
+        graph = ShardedGraph(edge_index[:, rank::world_size], num_nodes=len(x))
+        z = graphfuse.gcn_plus(x[graph.own_nodes], graph, K=10)
     """
 
     @torch.compiler.disable

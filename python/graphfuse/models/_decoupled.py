@@ -14,8 +14,17 @@ class GCNPlus(NodeClassifier):
     """The GCN+ paper's Eq. 12: ``norm(GCN+(relu(X W1 + b1)) W2 + b2)``.
 
     W2 commutes with the iteration, so the K steps run at the class width where that is narrower.
-    ``every_step=True`` instead applies ResNorm after each step, at the hidden width.
-    ``repulsion`` is the paper's beta times the number of nodes.
+
+    Args:
+        K, alpha, normalization: as in `graphfuse.FusedGCNPlus`.
+        repulsion: the paper's beta times the number of nodes.
+        norm: one of `NORMS`, applied to the logits.
+        every_step: instead apply ResNorm after each step, at the hidden width.
+        in_channels, hidden_channels, out_channels, dropout, e, gamma: as in `GCN`.
+
+    >>> model = models.GCNPlus(16, 32, 4, K=10, norm="resnorm")
+    >>> model(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
     """
 
     def __init__(
@@ -66,7 +75,12 @@ class GCNPlus(NodeClassifier):
 class APPNP(NodeClassifier):
     """``norm(PageRank(MLP(X)))``, as in the ResNorm paper's Table III; ResNorm is fused.
 
-    ``alpha`` is GCN+'s smoothing weight: the teleport probability is ``1 / (1 + alpha)``.
+    ``alpha`` is GCN+'s smoothing weight: the teleport probability is ``1 / (1 + alpha)``. The
+    other arguments are `GCNPlus`'s too.
+
+    >>> model = models.APPNP(16, 32, 4, K=10)
+    >>> model(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
     """
 
     def __init__(

@@ -33,6 +33,10 @@ class SparseFeatures:
     """A constant ``[N, F]`` matrix, indexed by row for forward and by column for backward.
 
     ``x`` is a dense or torch-sparse tensor. No gradient flows back to it.
+
+    >>> features = models.SparseFeatures(torch.eye(3, 16))
+    >>> models.GCN(16, 32, 4)(features, torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
     """
 
     def __init__(self, x: Tensor) -> None:

@@ -46,7 +46,19 @@ class _Stack(NodeClassifier):
 
 
 class GCN(_Stack):
-    """Layers of ``P X W + b``, with P the symmetrically normalised adjacency with self loops."""
+    """Layers of ``P X W + b``, with P the symmetrically normalised adjacency with self loops.
+
+    Args:
+        in_channels, hidden_channels, out_channels: the widths. [N, in] gives logits [N, out].
+        layers: their number.
+        dropout: before each linear map.
+        norm: one of `NORMS`, applied to each layer's output and to the logits.
+        e, gamma: ResNorm's exponents.
+
+    >>> model = models.GCN(16, 32, 4, layers=3, norm="resnorm")
+    >>> model(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
+    """
 
     def _aggregate(self, h: Tensor, graph: gf.Graph, layer: int) -> Tensor:
         return gf.propagate(h, graph)
@@ -56,7 +68,11 @@ class GCNStar(_Stack):
     """GCN with the GCN+ paper's first-order kernel (section 5.2, Theorem 2) in place of P:
 
     ``P + beta / (alpha + beta) * deg^-1 (N I - J)``, where ``beta = repulsion / N`` and J is all
-    ones. The other keywords are `GCN`'s.
+    ones. The other arguments are `GCN`'s.
+
+    >>> model = models.GCNStar(16, 32, 4, repulsion=0.1)
+    >>> model(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
     """
 
     def __init__(
@@ -83,7 +99,12 @@ class GCNStar(_Stack):
 
 
 class GraphSAGE(_Stack):
-    """Layers of ``mean(neighbours) W + X W_root + b``."""
+    """Layers of ``mean(neighbours) W + X W_root + b``. The arguments are `GCN`'s.
+
+    >>> model = models.GraphSAGE(16, 32, 4)
+    >>> model(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
+    """
 
     _branches = 2
 
@@ -106,7 +127,11 @@ class GATv2(_Stack):
     """Layers of GATv2's attention, in which every node has one self loop.
 
     The hidden layers split their width among ``heads``, and the last has one head.
-    ``attention_dropout`` drops attention weights in training. The other keywords are `GCN`'s.
+    ``attention_dropout`` drops attention weights in training. The other arguments are `GCN`'s.
+
+    >>> model = models.GATv2(16, 32, 4, heads=2)
+    >>> model(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
+    torch.Size([3, 4])
     """
 
     _branches = 2

@@ -19,6 +19,9 @@ class FusedDropout(FusedModule, nn.Dropout):
     What the kernels cannot take, such as a nested tensor or a torch.func transform, goes to torch's
     dropout, with torch's masks.
 
+    Args:
+        p, inplace, activation: as in `graphfuse.dropout`. The input may have any shape.
+
     >>> gf.FusedDropout(0.5, activation="relu")(torch.randn(5, 16)).shape
     torch.Size([5, 16])
     """
