@@ -90,6 +90,7 @@ def test_what_is_assumed_or_skipped_is_said(tmp_path, capsys, text, note):
         ("1,2,1\n3,4,\n", "line 2 .* a weight must be a number"),
         ("1;2;0,5\n", "line 1 .* such as 2.5, not '0,5'"),
         ("1,2,nan\n", "NaN"),
+        ("n/a,2\n3,4\n", "line 1 .* whole number, not 'n/a'"),
         ("1,2.5\n", "whole number, not '2.5'"),
         ("1,234\t5\n", "whole number, not '1,234'"),
         ("ann,bob\nbob,eve\n", "line 2 .* whole number, not 'bob'"),

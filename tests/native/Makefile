@@ -13,7 +13,7 @@ objects = $(foreach isa,$(2),$(SIMD:%.cpp=build/$(1)/$(isa)/%.o)) $(PLAIN:%.cpp=
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 COMPILE_sanitize = $(CXX) $(SANITIZE) -Og -g1
 # Some warnings appear only at the optimisation level of a release.
-COMPILE_aarch64 = aarch64-linux-gnu-g++ -O3
+COMPILE_aarch64 = aarch64-linux-gnu-g++ -O3 -Wno-psabi
 
 define rule
 build/$(1)/$(2)/%.o: %.cpp $(HEADERS)

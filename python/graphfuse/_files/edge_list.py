@@ -69,8 +69,7 @@ def read(text: bytes) -> tuple[formats.EdgeList, list[str]]:
     delimiter = next((mark for mark in _DELIMITERS if mark in unquoted), None)
     try:
         fields = _split(first, delimiter)
-        lead = next(filter(None, fields), "")
-        has_header = any(map(str.isalpha, lead)) and not _NUMBER.fullmatch(lead)
+        has_header = any(map(str.isalpha, first)) and not any(map(_NUMBER.fullmatch, fields))
         columns, notes = _by_name(fields) if has_header else _by_position(fields)
         row = next(lines, None) if has_header else first
         if row is None:
