@@ -1,4 +1,4 @@
-"""Fused ResNorm and GCN+ kernels for graph neural networks."""
+"""Fused kernels for graph neural networks."""
 
 from . import reference
 from ._accelerate import accelerate
@@ -14,7 +14,7 @@ from ._ops.propagate.functions import gcn_plus, gcn_plus_resnorm, gcn_plus_step,
 from ._ops.propagate.module import FusedGCNPlus
 from ._ops.spmm.functions import spmm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FusedDropout",
