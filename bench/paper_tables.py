@@ -123,12 +123,16 @@ _load = functools.lru_cache(maxsize=1)(load_dataset)
 
 
 def searched(settings: Settings, args: argparse.Namespace) -> Settings:
-    """Half of the grid: dropout and e with gamma at 0.3, then e and gamma at the best dropout."""
-    start = replace(settings, gamma=0.3) if settings.uses("gamma") else settings
+    """A pruned grid, as docs/papers.md describes it."""
+    start = replace(settings, layers=min(settings.layers, 16), K=min(settings.K, 16))
+    passes = [("dropout",)]
+    if settings.uses("gamma"):
+        start = replace(start, gamma=0.3)
+        passes = [("dropout", "e")] + [("e", "gamma")] * (start.layers < 16)
     trainer = Trainer(_load(settings.dataset, args.root), start, torch.device(args.device))
-    passes = [("dropout", "e"), ("e", "gamma")] if settings.uses("gamma") else [("dropout",)]
     with contextlib.redirect_stdout(sys.stderr):  # stdout is the table
-        return Search(trainer, 0, args.results).best(*passes)
+        best = Search(trainer, 0, args.results).best(*passes)
+    return replace(best, layers=settings.layers, K=settings.K)
 
 
 def complete(settings: Settings, args: argparse.Namespace) -> list[Run]:

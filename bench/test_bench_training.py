@@ -110,6 +110,11 @@ LARGE_MODELS = {
     "3-layer GraphSAGE": partial(GraphSAGE, 8, 256, 3, 112),
     "3-layer GATv2 with ResNorm": GATV2,
     "3-layer GATv2 with ResNorm and 8 edge features": partial(GATV2, edge_dim=8),
+    # PyG gives the last layer 4 heads of 112, unless a linear map follows it.
+    "3 GATv2 layers of 4 x 32 with ResNorm": partial(GATV2, jk="last"),
+    "3 GATv2 layers of 4 x 32 with ResNorm and 8 edge features": partial(
+        GATV2, jk="last", edge_dim=8
+    ),
 }
 
 
