@@ -31,6 +31,11 @@ UNWEIGHTED = {
     "unfinished.csv": table("{},{}").rstrip(),
     "indented.tsv": table("\t{}\t{}"),
     "more.csv": table('{},{},"Zoë, #1",2020', "src,dst,by,year"),
+    "cells.csv": table('{},{},"two\n\n#lines\n"', "source,target,note"),
+    "tags.csv": table('"#ml",C#,{},{}', "tag,language,source,target"),
+    "numbered.csv": table("9,{},{}", "#,source,target"),
+    "suffixed.csv": table("{1},{0}", "dst_id,Source Node"),
+    "remarks.tsv": table("{}\t{}\t# a remark"),
     "long.txt": table("{}000000000000000000000 {}000000000000000000000"),
 }
 WEIGHTED = {
@@ -42,6 +47,7 @@ WEIGHTED = {
     "empty-column.tsv": table("{}\t{}\t{}\t", end="\n\n"),
     "old-mac.csv": table("{},{},{}", end="\r"),
     "numpy.txt": saved_by_numpy(),
+    "commented.txt": table("{2} {0} {1}", "# weight source target"),
     "pandas.csv": FRAME.to_csv(),
     "shuffled.csv": FRAME[["weight", "target", "source"]].to_csv(index=False),
     "packed.csv.gz": table("{},{},{}"),
@@ -61,13 +67,19 @@ def test_every_form_is_the_same_graph(tmp_path, name):
 
 
 def test_ids_are_compared_as_whole_numbers(tmp_path):
-    text = f"{2**63},{2**63 + 1}\n007,7.0\n"
+    text = f"{2**63},{2**63 + 1}\n0100000,1e+05\n"
     assert read_graph(write(tmp_path / "g.csv", text))[0].tolist() == [[1, 0], [2, 0]]
+
+
+def test_one_edge(tmp_path):
+    path = write(tmp_path / "g.csv", "source,target,weight,note\n1,2,3,a")
+    assert read_graph(path)[1].tolist() == [3]
 
 
 @pytest.mark.parametrize(
     ("text", "note"),
     [
+        (table("{},{}", "user,item"), "reading user as the source and item as the target"),
         (table("{},{}"), ""),
         (table("{},{},{}"), "reading its third column as weights"),
         (table("{},{},{}", "source,target,time"), "ignoring the column time"),
@@ -83,7 +95,7 @@ def test_what_is_assumed_or_skipped_is_said(tmp_path, capsys, text, note):
     [
         ("", "no edges"),
         ("# only this\n,,\n", "no edges"),
-        ("source,target\n", "no edges follow this header"),
+        ("source,target\n", "no edges"),
         ("1,2\n\n3", "line 3 is '3': expected 2 columns, not 1"),
         ("1,2\n3,", "line 2 is '3,': a node id must be a whole number, not ''"),
         ("1,2\n3,4,5\n", "line 2 .* expected 2 columns, not 3"),
@@ -91,6 +103,11 @@ def test_what_is_assumed_or_skipped_is_said(tmp_path, capsys, text, note):
         ("1;2;0,5\n", "line 1 .* such as 2.5, not '0,5'"),
         ("1,2,nan\n", "NaN"),
         ("n/a,2\n3,4\n", "line 1 .* whole number, not 'n/a'"),
+        ("1,2\n#N/A,3\n", "line 2 .* not '#N/A'"),
+        ("1,2\n#REF!,3\n", "line 2 .* not '#REF!'"),
+        ('source,target,note\n1,2,"a\n2,3,b\n', "line 2 .* never closed"),
+        ("source,target,\n1,2,5\n", "line 2 .* first line has nothing"),
+        ("id,source,weight\n1,2,3\n", "must name the columns source and target"),
         ("1,2.5\n", "whole number, not '2.5'"),
         ("1,234\t5\n", "whole number, not '1,234'"),
         ("ann,bob\nbob,eve\n", "line 2 .* whole number, not 'bob'"),

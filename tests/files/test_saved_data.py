@@ -19,7 +19,7 @@ def data(**changes):
 
 SAME_GRAPH = {
     "Data": lambda path: torch.save(data(), path),
-    "dict": lambda path: torch.save(data().to_dict(), path),
+    "dict": lambda path: torch.save(data().to_dict() | {0: 1, "num_nodes": None}, path),
     "list": lambda path: torch.save([data()], path),
     "num_nodes": lambda path: torch.save(data(x=None, num_nodes=4), path),
     "EdgeIndex": lambda path: torch.save(data(edge_index=EdgeIndex(EDGES)), path),

@@ -103,6 +103,7 @@ def test_the_seeds_take_a_files_splits_in_turn(save, axis):
         (Y * 10 + 5, Y),
         (np.array(["007", "NA", "é"])[Y], Y),
         (np.eye(3)[Y], Y),
+        (np.where(PART[:, None] == 0, np.nan, np.eye(3)[Y]), np.where(PART == 0, -1, Y)),
         (np.where(PART == 0, np.nan, Y), np.where(PART == 0, -1, Y)),
         (np.where(PART == 0, -100, Y), np.where(PART == 0, -1, Y)),
     ],
@@ -179,6 +180,20 @@ def test_the_units_of_the_features_do_not_matter(save, sparse):
 def test_what_is_missing_or_wrong_is_named(save, train, capsys, changes, flags, cause):
     assert train(save(**changes), flags) is None
     assert cause in capsys.readouterr().err
+
+
+def test_what_was_read_is_said(save, train, capsys):
+    train(save(y=Y - 1), "--epochs 1")
+    assert "300 nodes, of which 200 have labels; 2 classes" in capsys.readouterr().err
+    train(save(y=np.eye(3)[Y, :2]), "--epochs 1")
+    assert "300 nodes, of which 300 have labels; 2 tasks" in capsys.readouterr().err
+
+
+def test_the_result_does_not_replace_the_data(save, capsys):
+    before = (path := save()).read_bytes()
+    assert main(["train", "--dataset", str(path), "--json", str(path)]) == 1
+    assert "would overwrite the data set" in capsys.readouterr().err
+    assert path.read_bytes() == before
 
 
 def test_an_edge_list_is_told_what_it_lacks(tmp_path, train, capsys):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from graphfuse import _files
-from graphfuse._train.dataset import Dataset
+from graphfuse._train.dataset import Dataset, is_labelled
 from graphfuse._train.settings import DATASETS, GRID, Settings, with_defaults
 
 from . import limits
@@ -80,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         if args.json.exists() and not args.json.is_file():
             raise ValueError(f"--json needs a regular file, and {args.json} is not one")
+        if args.json.resolve() == Path(settings.dataset).expanduser().resolve():
+            raise ValueError(f"--json would overwrite the data set, {args.json}")
         _check_writable(args.json.parent)
     axes = [axis for axis in GRID if settings.uses(axis) and getattr(args, axis) is None]
     if args.search and not axes:
@@ -92,6 +94,12 @@ def run(args: argparse.Namespace) -> int:
     _check_memory(settings, device, len(dataset.y), (dataset.x.shape[1], dataset.outputs))
     trainer = loop.Trainer(dataset, settings, device)
     if args.search:
+        if args.runs > 1 and (settings.split == "random" or len(dataset.public_splits) > 1):
+            print(
+                f"graphfuse train: warning: the search uses the split of seed {args.seed}, and "
+                "the other seeds test on some of its training and validation nodes",
+                file=sys.stderr,
+            )
         searching = search.Search(trainer, args.seed, args.search, progress=progress)
         try:
             trainer = trainer.with_settings(searching.best(axes))
@@ -135,6 +143,11 @@ def _load(settings: Settings, args: argparse.Namespace) -> tuple[Dataset, Settin
         return readers.load_dataset(settings.dataset, args.root), settings
     path = Path(settings.dataset)
     dataset = own_data.load(path, own_splits=settings.split == "public")
+    _files.tell(
+        path,
+        f"{len(dataset.y):,} nodes, of which {int(is_labelled(dataset.y).sum()):,} have labels; "
+        f"{dataset.outputs:,} {'tasks' if dataset.multi_label else 'classes'}",
+    )
     if dataset.public_splits:
         return dataset, settings
     if args.split == "public":

@@ -15,7 +15,7 @@ from .arrays import Arrays, check_is_zip
 def load(data: bytes) -> Arrays:
     if torch.__version__ < "2.6":  # CVE-2025-32434
         raise ValueError("a .pt file could run code before torch 2.6; save its arrays as a .npz")
-    check_is_zip(data, "a file from torch.save")
+    check_is_zip(data, "a file from torch.save since version 1.6")
     with _allowing_data(), torch.sparse.check_sparse_tensor_invariants():
         try:
             saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
@@ -29,7 +29,8 @@ def load(data: bytes) -> Arrays:
         saved = saved[0]  # a data set of one graph, as in PyG's processed/data.pt
     if not _is_graph(saved):
         raise ValueError(f"expected one PyG Data, but it holds a {type(saved).__name__}")
-    stored = saved if isinstance(saved, dict) else saved.to_dict()
+    items = (saved if isinstance(saved, dict) else saved.to_dict()).items()
+    stored = {str(name): value for name, value in items if value is not None}
     if "edge_index" in stored and isinstance(x := stored.get("x"), torch.Tensor):
         stored.setdefault("num_nodes", len(x))
     return Arrays(stored)

@@ -6,7 +6,7 @@ def tidy(data: bytes) -> bytes:
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         data = data.decode("utf-16").encode()
     data = data.removeprefix(b"\xef\xbb\xbf").replace("\N{NO-BREAK SPACE}".encode(), b" ")
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").rstrip(b"\n") + b"\n"
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").rstrip(b" \n\f\v") + b"\n"
 
 
 def quoted(text: bytes, start: int = 0) -> str:

@@ -86,9 +86,10 @@ def _labels(stored: Any) -> Tensor:
     if labels.ndim == 2:
         if len(strays := labels[known & (labels != 0) & (labels != 1)]):
             raise ValueError(f"labels of shape [N, tasks] must be 0 or 1, but one is {strays[0]}")
-        if not known.all() or labels.sum(1).max(initial=0) != 1:
+        is_one_hot = known.all(1) & (labels.sum(1) == 1)
+        if not (is_one_hot | ~known.any(1)).all():
             return _floats(np.where(known, labels, np.nan))
-        known, labels = labels.any(1), labels.argmax(1)  # one-hot rows are classes
+        known, labels = is_one_hot, labels.argmax(1)
     names, classes = np.unique(labels[known], return_inverse=True)
     if names.dtype.kind == "f" and len(strays := names[np.isinf(names) | (names != names.round())]):
         raise ValueError(f"labels must be classes, but one is {strays[0]}; there is no regression")

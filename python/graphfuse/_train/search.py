@@ -1,4 +1,4 @@
-"""The ResNorm paper's grid search, which sees no test node and can be resumed."""
+"""The ResNorm paper's grid search, on the validation nodes of one split. It can be resumed."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from .loop import Diverged, Trainer
 from .settings import GRID, Settings
 
 FORMAT_VERSION = 1
-_SEEDS = (1000, 1001, 1002)  # far from those that are reported, whose scores thus stay unselected
+_SEEDS = (1000, 1001, 1002)  # apart from those that are reported, so that luck does not carry over
 _FINALISTS = 4  # one seed is noisy, so these few get the others too
 
 
