@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from unittest import mock
 import pytest
 import torch
 
-from graphfuse._train.settings import with_defaults
+from graphfuse._train.settings import GRID, with_defaults
 
 PINNED = Path(__file__).with_name("command_line.json")
 
@@ -82,8 +83,10 @@ def test_the_defaults_of_train():
     released = json.loads(PINNED.read_text())
     names = released["train defaults"][""].keys()
     for case, present in train_defaults(released["flags"]).items():
-        old = {name: value for name, value in present.items() if name in names}
-        assert old == released["train defaults"][case], case
+        # The changelog gives the upgrade step for those that a search has since chosen.
+        is_searched = re.fullmatch(r"(Cora|CiteSeer) (appnp .*|(gcn|sage|gatv2) resnorm)", case)
+        for name in names - (GRID if is_searched else ()):
+            assert present.get(name) == released["train defaults"][case].get(name), (case, name)
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,24 @@ def test_table_cells_line_up_with_the_papers(tables):
     assert paper["gcn-plus-3", "ogbn-proteins", "gcn-plus"] == "79.07"
 
 
+@pytest.mark.parametrize(("layers", "searched"), [(3, 4), (5, 8), (64, 8)])
+def test_the_defaults_follow_the_depth_and_flags_still_hold(layers, searched):
+    def point(**given):
+        settings = with_defaults(model="gcn", norm="resnorm", **given)
+        return settings.dropout, settings.e, settings.gamma
+
+    assert point(layers=layers) == point(layers=searched) != point(layers=searched // 2)
+    assert point(layers=layers, e=0.25) == (point(layers=layers)[0], 0.25, point(layers=layers)[2])
+
+
+def test_the_table_scripts_search_prunes_the_grid(tables, root, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "with_defaults", lambda **given: with_defaults(epochs=1, **given))
+    words = f"--root {root} --results {tmp_path} --dataset Cora --runs 1 --search".split()
+    assert tables.main([*words, "--row", "gcn/2/resnorm"]) == 0
+    (log,) = tmp_path.glob("search-*")
+    assert len(json.loads(log.read_text())["validation"]) == 24 + 8
+
+
 def test_table_script_resumes(tables, root, tmp_path, monkeypatch, capsys):
     seeds, fit = [], Trainer.fit
 

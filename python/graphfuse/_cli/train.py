@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show a progress bar (on a terminal)",
     )
     group = parser.add_argument_group(
-        "settings", "Defaults depend on the data set and the model; --json records them."
+        "settings", "Defaults depend on the data set, the model and its depth; --json records them."
     )
     for spec in fields(Settings):
         flag, choices = "--" + spec.name.replace("_", "-"), spec.metadata["choices"]

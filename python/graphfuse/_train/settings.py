@@ -1,4 +1,4 @@
-"""Every choice that decides a training result, and its default for each data set."""
+"""Every choice that decides a training result, and its defaults."""
 
 import math
 from dataclasses import dataclass, field, fields
@@ -93,21 +93,43 @@ _FILE = {"row_normalize": False, "standardize": True, "dropout": 0.2, "checkpoin
 _DEFAULTS: dict[tuple[str, str | None, str | None], dict[str, Any]] = {
     ("Cora", "gcn-plus", None): {"dropout": 0.8},
     ("CiteSeer", "gcn-plus", None): {"dropout": 0.5},
-    ("CiteSeer", "appnp", "resnorm"): {"e": 0.3},
     ("PubMed", None, None): {"dropout": 0.5},
     ("Physics", None, None): {"split": "random", "dropout": 0.5, "weight_decay": 0.0},
     ("ogbn-arxiv", None, None): {**_OGB, "dropout": 0.2, "epochs": 1500},
     ("ogbn-proteins", None, None): {**_OGB, "dropout": 0.0, "epochs": 1500},
 }
 
+# The points of GRID that `bench/paper_tables.py --search` chose, by layers or K. Each serves the
+# depths above half of its own, unless a deeper one does.
+_SEARCHED: dict[tuple[str, ...], dict[int, tuple[float, ...]]] = {
+    ("Cora", "gcn", "resnorm"): {2: (0.5, 0.3, 0.3), 4: (0.5, 0.7, 0.7), 8: (0.5, 0.7, 0.1)},
+    ("Cora", "sage", "resnorm"): {2: (0.7, 0.1, 0.7), 4: (0.5, 0.5, 0.5), 8: (0.3, 0.7, 0.3)},
+    ("Cora", "gatv2", "resnorm"): {2: (0.7, 0.5, 0.7), 4: (0.5, 0.5, 0.7), 8: (0.3, 0.7, 0.1)},
+    ("Cora", "gcn", "pairnorm"): {16: (0.3,)},
+    ("Cora", "gcn", "pairnorm-resnorm"): {16: (0.3, 0.1, 0.3)},
+    ("Cora", "appnp", "none"): {16: (0.5,)},
+    ("Cora", "appnp", "resnorm"): {16: (0.7, 0.1, 0.7)},
+    ("CiteSeer", "gcn", "resnorm"): {2: (0.3, 0.3, 0.3), 4: (0.5, 0.7, 0.1), 8: (0.3, 0.7, 0.3)},
+    ("CiteSeer", "sage", "resnorm"): {2: (0.7, 0.3, 0.7), 4: (0.7, 0.1, 0.5), 8: (0.3, 0.1, 0.5)},
+    ("CiteSeer", "gatv2", "resnorm"): {2: (0.5, 0.3, 0.3), 4: (0.5, 0.7, 0.1), 8: (0.3, 0.7, 0.1)},
+    ("CiteSeer", "gcn", "pairnorm"): {16: (0.3,)},
+    ("CiteSeer", "gcn", "pairnorm-resnorm"): {16: (0.5, 0.3, 0.3)},
+    ("CiteSeer", "appnp", "none"): {16: (0.7,)},
+    ("CiteSeer", "appnp", "resnorm"): {16: (0.7, 0.3, 0.3)},
+}
+
 
 def with_defaults(**given: Any) -> Settings:
-    """The given settings, completed by the defaults for their data set, model and norm."""
+    """The given settings, completed by the defaults for their data set, model, norm and depth."""
     case = [given.get(name, getattr(Settings, name)) for name in ("dataset", "model", "norm")]
     defaults: dict[str, Any] = {} if case[0] in DATASETS else dict(_FILE)
     for pattern, values in _DEFAULTS.items():
         if all(wanted in (None, actual) for wanted, actual in zip(pattern, case, strict=True)):
             defaults |= values
+    by_depth = "K" if case[1] == "appnp" else "layers"
+    for depth, point in _SEARCHED.get(tuple(case), {}).items():
+        if 2 * given.get(by_depth, getattr(Settings, by_depth)) > depth:
+            defaults |= zip(GRID, point, strict=False)
     settings = Settings(**defaults | given)
     if unused := [name for name in given if not settings.uses(name)]:
         raise ValueError(
