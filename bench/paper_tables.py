@@ -129,9 +129,10 @@ def searched(settings: Settings, args: argparse.Namespace) -> Settings:
     if settings.uses("gamma"):
         start = replace(start, gamma=0.3)
         passes = [("dropout", "e")] + [("e", "gamma")] * (start.layers < 16)
+    seeds = 10 if settings.model == "sage" and settings.layers <= 4 else 3
     trainer = Trainer(_load(settings.dataset, args.root), start, torch.device(args.device))
     with contextlib.redirect_stdout(sys.stderr):  # stdout is the table
-        best = Search(trainer, 0, args.results).best(*passes)
+        best = Search(trainer, 0, args.results).best(*passes, seeds=seeds)
     return replace(best, layers=settings.layers, K=settings.K)
 
 

@@ -63,6 +63,8 @@ def test_the_whole_grid_is_tried_and_one_lucky_seed_does_not_win(search, scripte
     assert len({point for point, _ in runs}) == 47
     assert runs[-2:] == [((0.5, 0.7, 0.1), 0), ((0.5, 0.7, 0.1), 1)]
     assert "search 56/56" in capsys.readouterr().out
+    search("--runs 5")
+    assert "search 64/64" in capsys.readouterr().out
 
 
 def test_a_flag_that_is_given_holds(search, scripted, capsys):

@@ -102,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
             )
         searching = search.Search(trainer, args.seed, args.search, progress=progress)
         try:
-            trainer = trainer.with_settings(searching.best(axes))
+            trainer = trainer.with_settings(searching.best(axes, seeds=max(args.runs, 3)))
         except KeyboardInterrupt:
             raise KeyboardInterrupt("interrupted; the same command resumes the search") from None
     runs: list[loop.Run] = []

@@ -15,8 +15,8 @@ from .loop import Diverged, Trainer
 from .settings import GRID, Settings
 
 FORMAT_VERSION = 1
-_SEEDS = (1000, 1001, 1002)  # apart from those that are reported, so that luck does not carry over
-_FINALISTS = 4  # one seed is noisy, so these few get the others too
+_FIRST_SEED = 1000  # apart from those that are reported, so that luck does not carry over
+_FINALISTS = 4  # one seed is noisy, so these few get more
 
 
 class Search:
@@ -32,19 +32,20 @@ class Search:
         self.scores = self._stored() if self.path.exists() else {}
         self._done = self._total = 0
 
-    def best(self, *passes: Sequence[str]) -> Settings:
+    def best(self, *passes: Sequence[str], seeds: int = 3) -> Settings:
         """Each pass tries every combination of its axes, with the others at the best so far."""
         sizes = [prod(len(GRID[axis]) for axis in axes) for axes in passes]
-        self._done, self._total = 0, sum(sizes) + min(_FINALISTS, max(sizes)) * (len(_SEEDS) - 1)
+        self._done, self._total = 0, sum(sizes) + min(_FINALISTS, max(sizes)) * (seeds - 1)
         leader, first = self.trainer.settings, {}
         for axes in passes:
             for values in product(*(GRID[axis] for axis in axes)):
                 changes: dict[str, Any] = dict(zip(axes, values, strict=True))
                 point = replace(leader, **changes)
-                first[point] = self._score(point, _SEEDS[0])
+                first[point] = self._score(point, _FIRST_SEED)
             leader = max(first, key=first.__getitem__)
+        more = range(_FIRST_SEED + 1, _FIRST_SEED + seeds)
         means = {
-            point: fmean([first[point], *(self._score(point, seed) for seed in _SEEDS[1:])])
+            point: fmean([first[point], *(self._score(point, seed) for seed in more)])
             for point in sorted(first, key=first.__getitem__, reverse=True)[:_FINALISTS]
         }
         leader = max(means, key=means.__getitem__)

@@ -93,6 +93,7 @@ _FILE = {"row_normalize": False, "standardize": True, "dropout": 0.2, "checkpoin
 _DEFAULTS: dict[tuple[str, str | None, str | None], dict[str, Any]] = {
     ("Cora", "gcn-plus", None): {"dropout": 0.8},
     ("CiteSeer", "gcn-plus", None): {"dropout": 0.5},
+    ("CiteSeer", "appnp", "resnorm"): {"e": 0.3},
     ("PubMed", None, None): {"dropout": 0.5},
     ("Physics", None, None): {"split": "random", "dropout": 0.5, "weight_decay": 0.0},
     ("ogbn-arxiv", None, None): {**_OGB, "dropout": 0.2, "epochs": 1500},
