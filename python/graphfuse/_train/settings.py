@@ -104,14 +104,14 @@ _DEFAULTS: dict[tuple[str, str | None, str | None], dict[str, Any]] = {
 # depths above half of its own, unless a deeper one does.
 _SEARCHED: dict[tuple[str, ...], dict[int, tuple[float, ...]]] = {
     ("Cora", "gcn", "resnorm"): {2: (0.5, 0.3, 0.3), 4: (0.5, 0.7, 0.7), 8: (0.5, 0.7, 0.1)},
-    ("Cora", "sage", "resnorm"): {2: (0.7, 0.1, 0.7), 4: (0.5, 0.5, 0.5), 8: (0.3, 0.7, 0.3)},
+    ("Cora", "sage", "resnorm"): {2: (0.7, 0.1, 0.7), 4: (0.5, 0.7, 0.5), 8: (0.3, 0.7, 0.3)},
     ("Cora", "gatv2", "resnorm"): {2: (0.7, 0.5, 0.7), 4: (0.5, 0.5, 0.7), 8: (0.3, 0.7, 0.1)},
     ("Cora", "gcn", "pairnorm"): {16: (0.3,)},
     ("Cora", "gcn", "pairnorm-resnorm"): {16: (0.3, 0.1, 0.3)},
     ("Cora", "appnp", "none"): {16: (0.5,)},
     ("Cora", "appnp", "resnorm"): {16: (0.7, 0.1, 0.7)},
     ("CiteSeer", "gcn", "resnorm"): {2: (0.3, 0.3, 0.3), 4: (0.5, 0.7, 0.1), 8: (0.3, 0.7, 0.3)},
-    ("CiteSeer", "sage", "resnorm"): {2: (0.7, 0.3, 0.7), 4: (0.7, 0.1, 0.5), 8: (0.3, 0.1, 0.5)},
+    ("CiteSeer", "sage", "resnorm"): {2: (0.3, 0.3, 0.3), 4: (0.7, 0.1, 0.5), 8: (0.3, 0.1, 0.5)},
     ("CiteSeer", "gatv2", "resnorm"): {2: (0.5, 0.3, 0.3), 4: (0.5, 0.7, 0.1), 8: (0.3, 0.7, 0.1)},
     ("CiteSeer", "gcn", "pairnorm"): {16: (0.3,)},
     ("CiteSeer", "gcn", "pairnorm-resnorm"): {16: (0.5, 0.3, 0.3)},
