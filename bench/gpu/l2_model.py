@@ -30,23 +30,23 @@ class Gather:
             return np.arange(default_length) if given is None else given.long().numpy()
 
         self.height, self.neighbours = arguments["ROWS"], arguments["NEIGHBOURS"]
-        self.num_sources, is_step = arguments["num_sources"], "z" in arguments
+        self.num_sources, is_step = arguments["num_sources"], "order" in arguments
         self.row_bytes = arguments["COLUMNS"] * arguments["out"].element_size()
-        self.sources = ints("sources" if is_step else "ids")
+        self.sources, bounds, piece = ints("neighbours"), ints("edge_bounds"), arguments["piece"]
         # For each row in order: its edges and its own row of Z. For each program: its first tile.
         if is_step:
-            self.own = ints("order", arguments["num_targets"])
-            bounds = ints("edge_bounds")
+            self.own = ints("order", arguments["num_places"])
             pieces = 0 if arguments["pieces"] is None else np.diff(ints("piece_bounds"))
-            self.starts = (bounds[:-1] + pieces * arguments["piece"])[self.own]
+            self.starts = (bounds[:-1] + pieces * piece)[self.own]
             self.lengths = bounds[1:][self.own] - self.starts
             shares = ints("shares", arguments["num_shares"] + 1)
             taken = np.minimum(np.arange(grid[0] + 1) * arguments["taken"], len(shares) - 1)
             self.first_tiles = -(-shares[taken] // self.height)
         else:
-            self.own = np.arange(0)
-            self.starts = np.arange(arguments["num_runs"]) * arguments["span"] + ints("skipped")
-            self.lengths = np.full_like(self.starts, arguments["span"])
+            self.own, owners = np.arange(0), ints("owners")
+            in_row = np.arange(len(owners)) - ints("piece_bounds")[owners]
+            self.starts = bounds[owners] + in_row * piece
+            self.lengths = np.full_like(self.starts, piece)
             self.first_tiles = np.arange(grid[0] + 1)
         firsts = np.arange(0, len(self.lengths), self.height)
         self.tile_edges = np.add.reduceat(self.lengths, firsts)

@@ -24,18 +24,20 @@ TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
+    "gfx1100": GPUTarget("hip", "gfx1100", 32),
 }
 
 # As PTX and AMDGCN spell them. `exchanges` move values between threads.
 INSTRUCTIONS = {
     "loads": r"ld\.global|(?:global|buffer)_load",
-    "wide_loads": r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|(?:global|buffer)_load_dwordx4",
+    "wide_loads": r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|(?:global|buffer)_load_(?:dwordx4|b128)",
     "atomics": r"\b(?:atom|red)\.global|(?:global|buffer|flat)_atomic",
     "barriers": r"bar\.sync|s_barrier",
     "hints": r"evict_first",
     "exchanges": r"shfl\.|bar\.sync|\.shared|\bds_\w+|_dpp|s_barrier",
 }
 
+PIECES = ("pieces", "piece_rows", "d_value_pieces")  # what a walk of rows adds up first
 LARGE = 30_000  # nodes from which a graph here is laid out as a large one
 
 # Calls, values of N, D, dtype. Every N after the first must reuse the first one's kernels.
@@ -70,7 +72,7 @@ class StandInDriver:
 
 
 def record(target, calls, num_nodes, width, dtype):
-    tuning = CUDA if target.backend == "cuda" else ROCM
+    tuning = CUDA if target.backend == "cuda" else ROCM._replace(warp_size=target.warp_size)
     if num_nodes >= LARGE:
         tuning = tuning._replace(small_edges=0)
     with runtime.use_tuning(tuning), cases.recorded_launches(run=False) as launches:
@@ -146,7 +148,8 @@ def survey(target, spread):
                         "kind": arguments.get("KIND"),
                         "width": arguments.get("WIDTH"),
                         "row_bytes": launch.matrix_row_bytes,
-                        "has_pieces": arguments.get("pieces") is not None,
+                        "has_pieces": any(arguments.get(name) is not None for name in PIECES),
+                        "walks_pieces": arguments.get("owners") is not None,
                         "takes_stats": arguments.get("stats") is not None,
                         **describe(target, compiled),
                     }

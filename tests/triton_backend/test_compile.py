@@ -75,10 +75,15 @@ def test_gather_loops_never_wait_for_another_thread_at_any_width(kernels):
 def test_gat_loads_whole_heads_and_no_thread_hears_from_another(kernels):
     """So its backward has no dot product for each edge."""
     passes = [k for k in kernels if k["kind"] == "gat" and k["neighbours"] and k["width"] == 32]
-    assert [k["kernel"] for k in passes] == ["attention_kernel", "attention_gradient_kernel"]
+    assert [(k["kernel"], k["walks_pieces"]) for k in passes] == [
+        (kernel, walks_pieces)
+        for kernel in ("attention_kernel", "attention_gradient_kernel")
+        for walks_pieces in (True, False)
+    ]
     for k in passes:
-        (loop,) = k["loops"]
-        assert (loop["wide_loads"], loop["exchanges"]) == (k["neighbours"], 0), k
+        assert not any(loop["exchanges"] for loop in k["loops"]), k
+        loop = max(k["loops"], key=lambda loop: loop["loads"])  # the others add up pieces
+        assert loop["wide_loads"] == k["neighbours"], k
         assert loop["loads"] <= 4 * k["neighbours"], k  # an id, a row, and two for the scalars
 
 

@@ -50,10 +50,14 @@ def test_a_gpu_too_old_for_triton_is_refused(monkeypatch):
         _backends.require("triton", GPU)
 
 
-def test_the_size_of_l2_is_the_devices(monkeypatch):
+@pytest.mark.parametrize("lanes", [32, 64])
+def test_the_sizes_of_l2_and_of_a_warp_are_the_devices(monkeypatch, lanes):
+    card = Mock(L2_cache_size=6 << 20, warp_size=lanes)
     monkeypatch.setattr(runtime, "INTERPRETED", False)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(L2_cache_size=6 << 20))
-    assert runtime._default_tuning.__wrapped__(GPU).cache_bytes == 6 << 20
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    tuning = runtime._default_tuning.__wrapped__(GPU)
+    assert (tuning.cache_bytes, tuning.warp_size, tuning.registers) == (6 << 20, lanes, None)
 
 
 @pytest.mark.usefixtures("driver")

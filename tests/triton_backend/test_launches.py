@@ -125,10 +125,9 @@ def test_attention_shares_a_hub_among_programs():
     value = torch.empty(100_000, 4, 32, device=DEVICE)
     with recorded_launches(run=False) as launches:
         gf.dot_attention(value[:1], value, value, edges.to(DEVICE))
-    walk, merge = launches
-    longest = [(x.arguments["ends"] - x.arguments["starts"]).max() for x in (walk, merge)]
-    assert longest == [128, 782]
-    assert walk.arguments["taken"] == walk.arguments["NODES"]  # one tile for each program
+    pieces, rows = (launch.arguments for launch in launches)
+    assert (pieces["num_places"], pieces["piece"], rows["num_places"]) == (781, 128, 1)
+    assert pieces["taken"] == pieces["NODES"]  # one tile for each program
 
 
 @pytest.mark.parametrize("call", cases.CALLS)

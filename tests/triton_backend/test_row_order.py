@@ -50,4 +50,4 @@ def test_the_model_sees_a_graph_that_is_not():
 def test_a_symmetric_graph_is_laid_out_once():
     edges, x = synthetic.arxiv_like(0.5), torch.empty(84_672, 1, requires_grad=True)
     launches = tally(lambda: gf.propagate(x, edges).backward(x)).launches
-    assert launches[1].arguments["sources"] is launches[3].arguments["sources"]
+    assert launches[1].arguments["neighbours"] is launches[3].arguments["neighbours"]

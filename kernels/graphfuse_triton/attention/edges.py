@@ -4,15 +4,36 @@ The operands of a score, the edge term among them, are [R] for gat and [R, C] fo
 Every pass forms its scores here, by the same operations.
 """
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from ..core.edge_loop import Tiles
 from ..core.tiles import load_rows, rounded, store_rows
 from ..dropout.epilogue import drop
 
-Tiles = Sequence[tl.tensor]  # quoted where it is used, since Triton evaluates annotations
+
+class Scoring(NamedTuple):
+    """What a pass needs to form the scores of its lanes. Whatever is absent is None."""
+
+    value: tl.tensor
+    source: tl.tensor
+    target: tl.tensor
+    edge_attr: tl.tensor
+    edge_proj: tl.tensor
+    held: Tiles  # from `hold_projection`
+    att: tl.tensor  # [R, C]
+    factor: tl.tensor
+    mask: Tiles  # from `load_mask`, for the weights
+    edge_mask: Tiles  # and for whole edges
+    head: tl.tensor  # [R]
+    column: tl.tensor  # [1, C]
+    KIND: tl.constexpr
+    HEADS: tl.constexpr
+    WIDTH: tl.constexpr  # the columns of a head
+    PADDED: tl.constexpr  # and of its aligned copy
+    FEATURES: tl.constexpr
 
 
 @triton.jit
@@ -89,22 +110,27 @@ def add_product(total: tl.tensor, per_lane: tl.tensor, x: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def load_source(
-    value: tl.tensor,
-    source: tl.tensor,
-    at: tl.tensor,
-    live: tl.tensor,
-    column: tl.tensor,
-    KIND: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> "Tiles":
+def load_source(s: Scoring, node: tl.tensor, live: tl.tensor) -> "Tiles":
     """The message and the source's operand, without the edge term."""
-    message = load_rows(value, at, live, column, PADDED)
-    if KIND == "gatv2":
+    at = node.to(tl.int64) * s.HEADS + s.head
+    message = load_rows(s.value, at, live, s.column, s.PADDED)
+    if s.KIND == "gatv2":
         operand = message
     else:
-        operand = load_operand(source, at, live, column, KIND, PADDED, message.dtype)
+        operand = load_operand(s.source, at, live, s.column, s.KIND, s.PADDED, message.dtype)
     return message, operand
+
+
+@triton.jit
+def load_att(
+    att: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+    REAL: tl.constexpr,
+) -> tl.tensor:
+    return load_rows(att, head, head < HEADS, column, PADDED).to(REAL)
 
 
 @triton.jit
@@ -126,111 +152,95 @@ def hold_projection(
 
 
 @triton.jit
-def add_edge_term(
-    at_source: "Tiles",
-    edge_attr: tl.tensor,
-    edge_proj: tl.tensor,
-    held: "Tiles",
-    edge: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-    column: tl.tensor,
-    KIND: tl.constexpr,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    FEATURES: tl.constexpr,
-    HELD: tl.constexpr,
-) -> "Tiles":
-    """The results of `load_source`, with the term where this kind has it."""
+def add_edge_term(s: Scoring, at_source: "Tiles", edge: tl.tensor, live: tl.tensor) -> "Tiles":
+    """The results of `load_source`, with any edge term where this kind has it."""
     message, operand = at_source
-    REAL: tl.constexpr = message.dtype
-    if edge_proj is None:
-        term = load_operand(edge_attr, edge * HEADS + head, live, column, KIND, WIDTH, REAL)
-    else:
-        term, features = tl.full(operand.shape, 0, REAL), edge * FEATURES
-        if HELD:
-            for f in tl.static_range(HELD):
-                term = add_product(term, load_numbers(edge_attr, features + f, live, REAL), held[f])
-        else:
-            for f in tl.range(FEATURES, loop_unroll_factor=2):
-                row = load_operand(edge_proj, f * HEADS + head, live, column, KIND, PADDED, REAL)
-                term = add_product(term, load_numbers(edge_attr, features + f, live, REAL), row)
-        if KIND != "gat" and column.shape[1] > WIDTH:
-            term = tl.where(column < WIDTH, term, 0.0)  # an infinite feature would leave NaN there
-    if KIND == "dot":
-        message += term
-    return message, operand + term
+    if s.edge_attr is not None:
+        term = _edge_term(s, operand, edge, live)
+        operand += term
+        if s.KIND == "dot":
+            message += term
+    return message, operand
 
 
 @triton.jit
-def score_of(
-    a: tl.tensor,  # from the source, with the edge term
-    b: tl.tensor,  # from the target
-    att: tl.tensor,
-    factor: tl.tensor,
-    KIND: tl.constexpr,
-) -> "Tiles":
-    """The score; its derivatives in a and in b, short of `scaled`; and that in att."""
-    if KIND == "dot":
-        score, in_a, in_b, in_att = tl.sum(a * b, 1) * factor, b, a, a
+def _edge_term(s: Scoring, operand: tl.tensor, edge: tl.tensor, live: tl.tensor) -> tl.tensor:
+    REAL: tl.constexpr = operand.dtype
+    if s.edge_proj is None:
+        at = edge * s.HEADS + s.head
+        term = load_operand(s.edge_attr, at, live, s.column, s.KIND, s.WIDTH, REAL)
     else:
-        in_a = tl.where(a + b > 0, 1.0, factor)
-        in_b, in_att = in_a, tl.where(a + b > 0, a + b, (a + b) * factor)
-        score = tl.sum(att * in_att, 1) if KIND == "gatv2" else in_att
+        term, features = tl.full(operand.shape, 0, REAL), edge * s.FEATURES
+        if len(s.held) > 0:
+            for f in tl.static_range(s.FEATURES):
+                feature = load_numbers(s.edge_attr, features + f, live, REAL)
+                term = add_product(term, feature, s.held[f])
+        else:
+            for f in tl.range(s.FEATURES, loop_unroll_factor=2):
+                at = f * s.HEADS + s.head
+                row = load_operand(s.edge_proj, at, live, s.column, s.KIND, s.PADDED, REAL)
+                term = add_product(term, load_numbers(s.edge_attr, features + f, live, REAL), row)
+        if s.KIND != "gat" and s.column.shape[1] > s.WIDTH:
+            term = tl.where(s.column < s.WIDTH, term, 0.0)  # an infinite feature leaves NaN there
+    return term
+
+
+@triton.jit
+def score_of(s: Scoring, a: tl.tensor, b: tl.tensor) -> "Tiles":
+    """The score; its derivatives in a and in b, short of `scaled`; and that in att.
+
+    a is the source's operand with the edge term, and b the target's.
+    """
+    if s.KIND == "dot":
+        score, in_a, in_b, in_att = tl.sum(a * b, 1) * s.factor, b, a, a
+    else:
+        in_a = tl.where(a + b > 0, 1.0, s.factor)
+        in_b, in_att = in_a, tl.where(a + b > 0, a + b, (a + b) * s.factor)
+        score = tl.sum(s.att * in_att, 1) if s.KIND == "gatv2" else in_att
     return score, in_a, in_b, in_att
 
 
 @triton.jit
-def scaled(x: tl.tensor, att: tl.tensor, factor: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def scaled(s: Scoring, x: tl.tensor) -> tl.tensor:
     """The factor that a score's derivatives have on every edge, and which can follow their sum."""
-    if KIND == "dot":
-        x *= factor
-    elif KIND == "gatv2":
-        x *= att
+    if s.KIND == "dot":
+        x *= s.factor
+    elif s.KIND == "gatv2":
+        x *= s.att
     return x
 
 
 @triton.jit
-def remains(live: tl.tensor, edge: tl.tensor, edge_mask: tl.tensor) -> tl.tensor:
+def remains(s: Scoring, edge: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Whether a lane has an edge, after edge dropout."""
-    if edge_mask is not None:
-        live &= drop(tl.full(live.shape, 1, tl.float32), edge, edge_mask) != 0
+    if s.edge_mask is not None:
+        live &= drop(tl.full(live.shape, 1, tl.float32), edge, s.edge_mask) != 0
     return live
 
 
 @triton.jit
 def load_target(
-    target: tl.tensor,
-    grad: tl.tensor,
-    records: tl.tensor,
-    at: tl.tensor,
-    live: tl.tensor,
-    column: tl.tensor,
-    KIND: tl.constexpr,
-    PADDED: tl.constexpr,
+    s: Scoring, grad: tl.tensor, records: tl.tensor, node: tl.tensor, live: tl.tensor
 ) -> "Tiles":
     """For backward: the target's operand, g, the peak, one over the sum, and delta."""
     REAL: tl.constexpr = records.dtype.element_ty
-    g = load_rows(grad, at, live, column, PADDED).to(REAL)
+    at = node.to(tl.int64) * s.HEADS + s.head
+    g = load_rows(grad, at, live, s.column, s.PADDED).to(REAL)
     peak, inverse = load_pair(records + 4 * at, live)
     delta, operand = load_pair(records + 4 * at + 2, live)
-    if KIND != "gat":
-        operand = load_rows(target, at, live, column, PADDED).to(REAL)
+    if s.KIND != "gat":
+        operand = load_rows(s.target, at, live, s.column, s.PADDED).to(REAL)
     return operand, g, peak, inverse, delta
 
 
 @triton.jit
 def differentiate(
+    s: Scoring,
     at_source: "Tiles",
     at_target: "Tiles",
-    att: tl.tensor,
     d_scores: tl.tensor,
-    at_edge: tl.tensor,
+    edge: tl.tensor,
     counts: tl.tensor,  # from `remains`
-    mask: tl.tensor,
-    factor: tl.tensor,
-    KIND: tl.constexpr,
     WITH_DOT: tl.constexpr = True,
 ) -> "Tiles":
     """The weight p k; ds; and `score_of`'s derivatives.
@@ -239,25 +249,24 @@ def differentiate(
     """
     message, a = at_source
     b, g, peak, inverse, delta = at_target
-    score, in_a, in_b, in_att = score_of(a, b, att, factor, KIND)
+    at_edge = edge * s.HEADS + s.head
+    score, in_a, in_b, in_att = score_of(s, a, b)
     p = tl.exp(tl.where(counts, score, float("-inf")) - peak) * inverse
     weight, pull = p, tl.sum(g * message, 1) if WITH_DOT else tl.full(p.shape, 0, p.dtype)
-    if mask is not None:
-        weight, pull = drop(weight, at_edge, mask), drop(pull, at_edge, mask)
+    if s.mask is not None:
+        weight, pull = drop(weight, at_edge, s.mask), drop(pull, at_edge, s.mask)
     ds = p * (pull - delta)
     if d_scores is not None:
         ds += load_numbers(d_scores, at_edge, counts, p.dtype)
-    elif KIND != "dot":
+    elif s.KIND != "dot":
         # A target's ds add up to 0, so what both slopes share would only add delta's rounding.
-        in_b -= (1 + factor) / 2
+        in_b -= (1 + s.factor) / 2
     return weight, tl.where(counts, ds, 0.0), in_a, in_b, in_att
 
 
 @triton.jit
-def term_gradient(
-    derivatives: "Tiles", g: tl.tensor, att: tl.tensor, factor: tl.tensor, KIND: tl.constexpr
-) -> tl.tensor:
+def term_gradient(s: Scoring, derivatives: "Tiles", g: tl.tensor) -> tl.tensor:
     """From the results of `differentiate`."""
     weight, ds, in_a = derivatives[0], derivatives[1], derivatives[2]
-    through_score = scaled(like(ds, in_a) * in_a, att, factor, KIND)
-    return add_product(through_score, weight, g) if KIND == "dot" else through_score
+    through_score = scaled(s, like(ds, in_a) * in_a)
+    return add_product(through_score, weight, g) if s.KIND == "dot" else through_score

@@ -4,14 +4,18 @@ import triton
 import triton.language as tl
 
 from ..core import runtime
+from ..core.edge_loop import add_ways, by_way, fold
+from ..core.gather import add_terms
 from ..core.tiles import load_rows
 from ..dropout.epilogue import load_mask
+from ..graph.walk import Place, locate
 from .edges import (
+    Scoring,
     add_edge_term,
-    add_product,
     differentiate,
     hold_projection,
     like,
+    load_att,
     load_numbers,
     load_source,
     load_target,
@@ -21,10 +25,11 @@ from .edges import (
     term_gradient,
     zero_by_lane,
 )
-from .walk import locate, my_lanes, my_stretches, over_ways, read_edge
+from .gradient_sums import Edges, Pieces, Sums, add_edges, read_edge, read_piece
+from .lanes import my_lanes, my_positions
 
 _OPERANDS = ("value", "source", "target", "att", "edge_attr", "edge_proj", "grad")
-_PER_NODE = ("d_value", "d_operand", "d_value_parts", "d_operand_parts")
+_PER_NODE = ("d_value", "d_operand", "d_value_pieces", "d_operand_pieces")
 
 
 @runtime.kernel("grad", "kept_out", "tilt")
@@ -62,22 +67,64 @@ def records_kernel(
 
 
 @triton.jit
-def _store_gradient(
-    whole: tl.tensor,
-    in_parts: tl.tensor,
-    total: tl.tensor,
-    at: tl.tensor,
-    at_part: tl.tensor,  # negative for a whole row
-    writes: tl.tensor,
-    column: tl.tensor,
-    WIDTH: tl.constexpr,
+def _sum_node(
+    s: Scoring,
+    sums: Sums,
+    place: Place,
+    grad: tl.tensor,
+    records: tl.tensor,
+    d_scores: tl.tensor,
+    d_term: tl.tensor,
+    neighbours: tl.tensor,
+    edge_ids: tl.tensor,
+    BY_SOURCE: tl.constexpr,
+    FOR_PROJ: tl.constexpr,
+    IS_PIECE: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
     WAYS: tl.constexpr,
-) -> None:
-    total = over_ways(total, WAYS)
-    if in_parts is not None:
-        store_operand(in_parts, at_part, at_part >= 0, column, total, WIDTH)
-        writes &= at_part < 0
-    store_operand(whole, at, writes, column, total, WIDTH)
+) -> Sums:
+    """`sums` after a place's edges, by way. The first two are then the gradients."""
+    # An idle lane adds 0 times its own values, so a NaN counts only on a node that has edges.
+    node = by_way(place.node, WAYS)
+    has_edges = by_way(place.edges[1] + place.pieces[1], WAYS) > 0
+    if BY_SOURCE:
+        own = load_source(s, node, has_edges)
+    else:
+        own = load_target(s, grad, records, node, has_edges)
+    FOR_ATT: tl.constexpr = s.att is not None and not BY_SOURCE
+    value_sum, operand_sum, bent, att_sum, proj_sums = fold(
+        sums, Edges(s, own, grad, records, d_scores, d_term, BY_SOURCE, FOR_ATT, FOR_PROJ),
+        read_edge, add_edges, place.edges, NEIGHBOURS, WAYS, neighbours, edge_ids,
+    )  # fmt: skip
+    if BY_SOURCE and s.KIND == "gat":
+        operand_sum += tl.sum(tl.where(bent == 0, 0.0, own[0] * bent), 1)
+    if not IS_PIECE or (BY_SOURCE and s.KIND == "gatv2"):  # a hub's row scales its pieces too
+        operand_sum = scaled(s, operand_sum)
+    operand_sum = tl.where(like(has_edges, operand_sum), operand_sum, 0.0)
+    if BY_SOURCE and s.KIND == "gatv2":  # its value is its source
+        value_sum += operand_sum
+    return Sums(value_sum, operand_sum, bent, att_sum, proj_sums)
+
+
+@triton.jit
+def _sum_pieces(
+    zeros: tl.tensor,
+    pieces: tl.tensor,
+    place: Place,
+    head: tl.tensor,
+    column: tl.tensor,
+    HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+    NEIGHBOURS: tl.constexpr,
+    WAYS: tl.constexpr,
+) -> tl.tensor:
+    total = zeros
+    if pieces is not None:
+        total = fold(
+            total, Pieces(pieces, head, column, HEADS, PADDED, len(zeros.shape) == 2),
+            read_piece, add_terms, place.pieces, NEIGHBOURS, WAYS,
+        )  # fmt: skip
+    return total
 
 
 @runtime.kernel(*_OPERANDS, *_PER_NODE, "d_term", "d_att", "d_proj")
@@ -91,27 +138,29 @@ def attention_gradient_kernel(
     grad: tl.tensor,
     d_scores: tl.tensor,
     records: tl.tensor,
-    # For each node of the walk, and each part of a hub
+    # For each place of the walk; and for a walk of rows, what that of pieces has left
     d_value: tl.tensor,  # given exactly if the nodes are the sources
     d_operand: tl.tensor,  # in `source` or in `target`
-    d_value_parts: tl.tensor,
-    d_operand_parts: tl.tensor,
+    d_value_pieces: tl.tensor,
+    d_operand_pieces: tl.tensor,
     # For each edge
     d_term: tl.tensor,
-    # For each lane of the grid, to be summed
+    # For each lane of the grid, from the row `first_sum` on, to be summed
     d_att: tl.tensor,
     d_proj: tl.tensor,
+    first_sum: tl.int64,
     # The walk
-    starts: tl.tensor,
-    ends: tl.tensor,
-    nodes: tl.tensor,
-    shares: tl.tensor,
-    parts: tl.tensor,
     neighbours: tl.tensor,
-    edge_ids: tl.tensor,
-    num_stretches: tl.int64,
+    edge_bounds: tl.tensor,
+    piece_bounds: tl.tensor,
+    owners: tl.tensor,
+    order: tl.tensor,
+    shares: tl.tensor,
+    num_places: tl.int64,
     num_shares: tl.int64,
     taken: tl.int64,
+    piece: tl.int32,
+    edge_ids: tl.tensor,
     programs: tl.int32,
     # The settings
     factor: tl.float64,
@@ -134,115 +183,77 @@ def attention_gradient_kernel(
     COLUMNS: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
 ) -> None:
-    """Adds up each edge's gradients at its source, or at its target.
-
-    gat's sources need no dot product for each edge, as the sum of p k leaky' (g . value) is
-    value . the sum of p k leaky' g. That last sum is called `bent`.
-    """
+    """Adds up each edge's gradients at its source, or at its target."""
     REAL: tl.constexpr = records.dtype.element_ty
-    BY_SOURCE: tl.constexpr = d_value is not None
-    BENDS: tl.constexpr = BY_SOURCE and KIND == "gat"
-    way, place, head = my_lanes(programs, WAYS, NODES, BLOCK)
+    STORED: tl.constexpr = WIDTH if owners is None else PADDED  # pieces are read again as vectors
+    in_tile, head = my_lanes(programs, NODES, BLOCK)
+    lane_head = by_way(head, WAYS)
     column, slope = tl.arange(0, COLUMNS)[None, :], tl.full((), factor, REAL)
     mask = None if seed is None else load_mask(seed, host_seed, threshold, kept_scale)
     edge_mask = (
         None if edge_seed is None else load_mask(edge_seed, edge_host_seed, edge_threshold, 1)
     )
-    vector = None if att is None else load_rows(att, head, head < HEADS, column, PADDED).to(REAL)
-    held = hold_projection(edge_proj, head, column, KIND, HEADS, PADDED, HELD, REAL)
+    vector = None if att is None else load_att(att, lane_head, column, HEADS, PADDED, REAL)
+    held = hold_projection(edge_proj, lane_head, column, KIND, HEADS, PADDED, HELD, REAL)
     zeros = tl.full((WAYS * NODES * BLOCK, COLUMNS), 0, REAL)
-    no_operand = zero_by_lane(value, head, column, PADDED) if KIND == "gat" else zeros
+    no_operand = zero_by_lane(value, lane_head, column, PADDED) if KIND == "gat" else zeros
     att_sum = no_operand
     proj_sums = []
     for _ in tl.static_range(HELD):
         proj_sums += [no_operand]
 
-    first, end = my_stretches(programs, shares, num_shares, taken, NODES)
+    first, end = my_positions(programs, shares, num_shares, taken, NODES)
     while first < end:
-        exists = (first + place < num_stretches) & (head < HEADS)
-        node, start, length = locate(first + place, exists, way, starts, ends, nodes)
-        # An idle lane adds 0 times its own values, so a NaN counts only on a node that has edges.
-        at, has_edges = node * HEADS + head, length > 0
-        if BY_SOURCE:
-            own = load_source(value, source, at, has_edges, column, KIND, PADDED)
-        else:
-            own = load_target(target, grad, records, at, has_edges, column, KIND, PADDED)
-        value_sum, operand_sum, bent = zeros, no_operand, zeros
-        done, longest = 0, tl.max(length)
-        while done < longest:
-            loaded = []  # all of a round's loads come first, so that they are in flight together
-            for n in tl.static_range(NEIGHBOURS):
-                live = n * WAYS < length - done
-                other, edge = read_edge(neighbours, edge_ids, start + done, n * WAYS, live)
-                other = other * HEADS + head
-                if BY_SOURCE:
-                    theirs = load_target(target, grad, records, other, live, column, KIND, PADDED)
-                    loaded += [(own, theirs, edge, live)]
-                else:
-                    theirs = load_source(value, source, other, live, column, KIND, PADDED)
-                    loaded += [(theirs, own, edge, live)]
-
-            for n in tl.static_range(NEIGHBOURS):
-                at_source, at_target, edge, live = loaded[n]
-                if edge_attr is not None:
-                    at_source = add_edge_term(
-                        at_source, edge_attr, edge_proj, held, edge, head, live, column,
-                        KIND, HEADS, WIDTH, PADDED, FEATURES, HELD,
-                    )  # fmt: skip
-                at_edge, counts = edge * HEADS + head, remains(live, edge, edge_mask)
-                found = differentiate(
-                    at_source, at_target, vector, d_scores, at_edge, counts, mask, slope,
-                    KIND, not BENDS,
-                )  # fmt: skip
-                weight, ds, in_a, in_b, in_att = found
-                operand_sum = add_product(operand_sum, ds, in_a if BY_SOURCE else in_b)
-                g = at_target[1]
-                if BY_SOURCE:
-                    value_sum = add_product(value_sum, weight, g)
-                if BENDS:
-                    bent = tl.where(counts[:, None], add_product(bent, weight * in_a, g), bent)
-                if d_att is not None:
-                    att_sum = add_product(att_sum, ds, in_att)
-                if d_term is not None or d_proj is not None:
-                    in_term = term_gradient(found, g, vector, slope, KIND)
-                if d_term is not None:
-                    store_operand(d_term, at_edge, live, column, in_term, WIDTH)
-                if d_proj is not None:
-                    updated = []
-                    for f in tl.static_range(HELD):
-                        feature = load_numbers(edge_attr, edge * FEATURES + f, live, REAL)
-                        updated += [add_product(proj_sums[f], feature, in_term)]
-                    proj_sums = updated
-            done += NEIGHBOURS * WAYS
-
-        writes, at_part = exists & (way == 0), at
-        if parts is not None:
-            at_part = tl.load(parts + first + place, writes, -1).to(tl.int64)
-            at_part = tl.where(at_part < 0, -1, at_part * HEADS + head)
-        operand_sum = scaled(operand_sum, vector, slope, KIND)
-        operand_sum = tl.where(like(has_edges, operand_sum), operand_sum, 0.0)
-        if BENDS:
-            operand_sum += tl.sum(tl.where(bent == 0, 0.0, own[0] * bent), 1)
-        if BY_SOURCE:
-            if d_operand is None:  # gatv2's value is its source
-                value_sum += operand_sum
-            _store_gradient(
-                d_value, d_value_parts, value_sum, at, at_part, writes, column, WIDTH, WAYS
-            )
+        live = (first + in_tile < num_places) & (head < HEADS)
+        place = locate(first + in_tile, live, edge_bounds, piece, piece_bounds, owners, order)
+        value_sum = _sum_pieces(
+            zeros, d_value_pieces, place, lane_head, column, HEADS, PADDED, NEIGHBOURS, WAYS
+        )
+        operand_sum = _sum_pieces(
+            no_operand, d_operand_pieces, place, lane_head, column, HEADS, PADDED, NEIGHBOURS, WAYS
+        )
+        value_sum, operand_sum, _bent, att_sum, proj_sums = _sum_node(
+            Scoring(
+                value, source, target, edge_attr, edge_proj, held, vector, slope, mask,
+                edge_mask, lane_head, column, KIND, HEADS, WIDTH, PADDED, FEATURES,
+            ),
+            Sums(value_sum, operand_sum, zeros, att_sum, proj_sums), place,
+            grad, records, d_scores, d_term, neighbours, edge_ids,
+            d_value is not None, d_proj is not None, owners is not None, NEIGHBOURS, WAYS,
+        )  # fmt: skip
+        at = place.row.to(tl.int64) * HEADS + head
+        if d_value is not None:
+            store_operand(d_value, at, live, column, add_ways(value_sum, WAYS), STORED)
         if d_operand is not None:
-            _store_gradient(
-                d_operand, d_operand_parts, operand_sum, at, at_part, writes, column, WIDTH, WAYS
-            )
+            store_operand(d_operand, at, live, column, add_ways(operand_sum, WAYS), STORED)
         first += NODES
 
-    row = (tl.program_id(0) % programs).to(tl.int64) * NODES + place
-    writes = (way == 0) & (head < HEADS)
+    row = first_sum + (tl.program_id(0) % programs).to(tl.int64) * NODES + in_tile
     if d_att is not None:
-        store_operand(d_att, row * HEADS + head, writes, column, over_ways(att_sum, WAYS), WIDTH)
+        at_sum = row * HEADS + head
+        store_operand(d_att, at_sum, head < HEADS, column, add_ways(att_sum, WAYS), WIDTH)
     if d_proj is not None:
         for f in tl.static_range(HELD):
-            at_sum = (row * HELD + f) * HEADS + head
-            store_operand(d_proj, at_sum, writes, column, over_ways(proj_sums[f], WAYS), WIDTH)
+            at_sum, total = (row * HELD + f) * HEADS + head, add_ways(proj_sums[f], WAYS)
+            store_operand(d_proj, at_sum, head < HEADS, column, total, WIDTH)
+
+
+@triton.jit
+def _gradient_in_term(
+    s: Scoring,
+    grad: tl.tensor,
+    records: tl.tensor,
+    d_scores: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    edge: tl.tensor,
+    live: tl.tensor,
+) -> tl.tensor:
+    at_source = load_source(s, tl.load(sources + edge, live, 0), live)
+    at_target = load_target(s, grad, records, tl.load(targets + edge, live, 0), live)
+    at_source = add_edge_term(s, at_source, edge, live)
+    found = differentiate(s, at_source, at_target, d_scores, edge, remains(s, edge, live))
+    return term_gradient(s, found, at_target[1])
 
 
 @runtime.kernel(*_OPERANDS, "d_term")
@@ -287,19 +298,13 @@ def term_gradient_kernel(
     while first < num_lanes:
         lane = first + tl.arange(0, LANES)
         live, edge, head = lane < num_lanes, first_edge + lane // HEADS, lane % HEADS
-        j = tl.load(sources + edge, live, 0).to(tl.int64) * HEADS + head
-        i = tl.load(targets + edge, live, 0).to(tl.int64) * HEADS + head
-        at_source = load_source(value, source, j, live, column, KIND, PADDED)
-        at_target = load_target(target, grad, records, i, live, column, KIND, PADDED)
-        vector = None if att is None else load_rows(att, head, live, column, PADDED).to(REAL)
-        at_source = add_edge_term(
-            at_source, edge_attr, edge_proj, None, edge, head, live, column,
-            KIND, HEADS, WIDTH, PADDED, FEATURES, 0,
+        vector = None if att is None else load_att(att, head, column, HEADS, PADDED, REAL)
+        in_term = _gradient_in_term(
+            Scoring(
+                value, source, target, edge_attr, edge_proj, (), vector, slope, mask,
+                edge_mask, head, column, KIND, HEADS, WIDTH, PADDED, FEATURES,
+            ),
+            grad, records, d_scores, sources, targets, edge, live,
         )  # fmt: skip
-        found = differentiate(
-            at_source, at_target, vector, d_scores, edge * HEADS + head,
-            remains(live, edge, edge_mask), mask, slope, KIND,
-        )  # fmt: skip
-        in_term = term_gradient(found, at_target[1], vector, slope, KIND)
         store_operand(d_term, lane, live, column, in_term, WIDTH)
         first += tl.num_programs(0) * LANES

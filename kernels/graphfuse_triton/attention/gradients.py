@@ -3,18 +3,16 @@
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from graphfuse._graph.structure import Adjacency
 from graphfuse._ops.attention.kernels import Inputs, Kept, Settings
 
 from ..core import runtime
-from ..core.gather import gather
-from ..core.tiles import store_rows
+from ..graph import laid_out
 from .gradient_kernels import attention_gradient_kernel, records_kernel, term_gradient_kernel
+from .lanes import deal_lanes
 from .problem import Problem
-from .walk import Stretches, deal, locate, walk_of
 
 
 def backward(
@@ -72,20 +70,26 @@ def _traverse(
     *_, num_gathered, num_rows = adjacency.structure.ends(by_source)
     if num_rows == 0:
         return {name: problem.empty(*shape).zero_() for name, shape in summed.items()}
-    walk = walk_of(adjacency, by_source)
-    tile = problem.tile(walk.edges.starts.shape[0], num_gathered)
-    grid, dealt = deal(walk.edges, tile, problem.heads, keeps_sums=bool(summed))
-    count = dealt["programs"] * tile.nodes
-    sums = {name: problem.empty(count, *shape) for name, shape in summed.items()}
-    wholes = {f"{name}_parts": x for name, x in per_node.items() if x is not None and walk.hubs}
-    parts = {name: problem.empty(walk.num_parts, *x.shape[1:]) for name, x in wholes.items()}
-    ids = problem.ids(walk, given["d_scores"] is not None)
-    problem.launch(
-        attention_gradient_kernel, grid, tile, **dealt, **ids, **given, **per_node, **parts, **sums
-    )
-    if walk.hubs is not None:
-        for name, whole in wholes.items():
-            _add_parts(parts[name].flatten(1), walk.hubs, whole)
+    layout, _ = laid_out(adjacency, by_source)
+    walks = [(layout.rows, per_node)]
+    if layout.pieces is not None:
+        shape = layout.pieces.num_places, problem.heads, problem.padded
+        of_pieces = {
+            name: problem.empty(*shape[: x.dim()]) for name, x in per_node.items() if x is not None
+        }
+        to_add = {f"{name}_pieces": x for name, x in of_pieces.items()}
+        walks = [(layout.pieces, {**of_pieces}), (layout.rows, {**per_node, **to_add})]
+
+    launches, num_sums = [], 0
+    for walk, results in walks:
+        tile = problem.tile(walk.num_places, num_gathered)
+        programs, blocks, dealt = deal_lanes(walk, tile, problem.heads, keeps_sums=bool(summed))
+        launches.append(((programs * blocks, 1), tile, dealt | results | {"first_sum": num_sums}))
+        num_sums += programs * tile.nodes
+    sums = {name: problem.empty(num_sums, *shape) for name, shape in summed.items()}
+    given = given | sums | {"edge_ids": problem.edge_ids(layout, given["d_scores"] is not None)}
+    for grid, tile, own in launches:
+        problem.launch(attention_gradient_kernel, grid, tile, **given, **own)
     return {name: x.sum(0) for name, x in sums.items()}
 
 
@@ -113,47 +117,3 @@ def _through_projection(
         if d_proj is not None:
             d_proj.addmm_(attr[slab].t().to(problem.wide), d_term)
     return d_attr, None if d_proj is None else d_proj.view(shape)
-
-
-@runtime.kernel("parts", "out")
-def add_parts_kernel(
-    parts: tl.tensor,
-    out: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    nodes: tl.tensor,
-    num_stretches: tl.int64,
-    STRIDE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    NEIGHBOURS: tl.constexpr,
-    WAYS: tl.constexpr,
-) -> None:
-    stretch = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    node, start, length = locate(stretch, stretch < num_stretches, 0, starts, ends, nodes)
-    total = tl.full((ROWS, COLUMNS), 0, parts.dtype.element_ty)
-    total = gather(total, parts, column, start, length, STRIDE, NEIGHBOURS, WAYS)
-    store_rows(out, node, length > 0, column, total, STRIDE)
-
-
-def _add_parts(parts: Tensor, hubs: Stretches, out: Tensor) -> None:
-    count, stride = hubs.starts.shape[0], parts.shape[1]
-    tile = runtime.tile_for("gather_whole_rows", parts, count, stride)
-    runtime.launch(
-        add_parts_kernel,
-        tile.grid(count, stride),
-        out.device,
-        parts=parts,
-        out=out,
-        starts=hubs.starts,
-        ends=hubs.ends,
-        nodes=hubs.nodes,
-        num_stretches=count,
-        STRIDE=stride,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        NEIGHBOURS=tile.neighbours,
-        WAYS=tile.ways,
-        **tile.options,
-    )

@@ -1,8 +1,4 @@
-"""Forward: one pass over the edges, in which each lane rescales its sums as its peak rises.
-
-A lane's sums are (peak, total, weighted, total+, weighted+). With w = exp(score - peak), `total`
-adds up w and `weighted` w k m. Those marked + take only positive scores, and are for the tilt.
-"""
+"""Forward: one pass over the edges, with the online softmax of softmax_sums.py."""
 
 import triton
 import triton.language as tl
@@ -12,52 +8,32 @@ from graphfuse._graph.structure import Adjacency
 from graphfuse._ops.attention.kernels import Inputs, Kept, Settings, keeps_tilt
 
 from ..core import runtime
-from ..core.tiles import load_rows, store_rows
-from ..dropout.epilogue import drop, load_mask
-from .edges import (
-    Tiles,
-    add_edge_term,
-    add_product,
-    hold_projection,
-    load_operand,
-    load_source,
-    remains,
-    score_of,
-    zero_by_lane,
-)
+from ..core.edge_loop import by_way, fold
+from ..core.tiles import store_rows
+from ..dropout.epilogue import load_mask
+from ..graph import laid_out
+from ..graph.layout import Csr
+from ..graph.walk import locate
+from .edges import Scoring, hold_projection, load_att, load_operand, zero_by_lane
+from .lanes import deal_lanes, my_lanes, my_positions
 from .problem import Problem
-from .walk import Walk, deal, locate, my_lanes, my_stretches, over_ways, read_edge, walk_of
-
-
-@triton.jit
-def _no_sums(zero: tl.tensor, COLUMNS: tl.constexpr) -> "Tiles":
-    """The peak starts finite, so that a score of -inf has a weight of 0 and not NaN."""
-    LARGEST: tl.constexpr = 1.7976931348623157e308 if zero.dtype == tl.float64 else 3.4028234e38
-    zeros = tl.full((zero.shape[0], COLUMNS), 0, zero.dtype)
-    return zero - tl.full((), LARGEST, zero.dtype), zero, zeros, zero, zeros
-
-
-@triton.jit
-def _rescaled(sums: "Tiles", higher: tl.tensor) -> "Tiles":
-    peak, total, weighted, total_up, weighted_up = sums
-    by = tl.exp(peak - higher)
-    return higher, total * by, weighted * by[:, None], total_up * by, weighted_up * by[:, None]
-
-
-@triton.jit
-def _over_ways(sums: "Tiles", WAYS: tl.constexpr) -> "Tiles":
-    if WAYS > 1:
-        peak, total, weighted, total_up, weighted_up = _rescaled(
-            sums, over_ways(sums[0], WAYS, True)
-        )
-        total, weighted = over_ways(total, WAYS), over_ways(weighted, WAYS)
-        sums = peak, total, weighted, over_ways(total_up, WAYS), over_ways(weighted_up, WAYS)
-    return sums
+from .softmax_sums import (
+    Edges,
+    Pieces,
+    Sums,
+    add_edges,
+    add_piece_sums,
+    merge_ways,
+    no_sums,
+    read_edge,
+    read_piece,
+    store_piece,
+)
 
 
 @triton.jit
 def _store_results(
-    sums: "Tiles",
+    sums: Sums,
     out: tl.tensor,
     kept_out: tl.tensor,
     stats: tl.tensor,
@@ -85,7 +61,7 @@ def _store_results(
 
 
 _OPERANDS = ("value", "source", "target", "att", "edge_attr", "edge_proj")
-_RESULTS = ("out", "kept_out", "tilt", "part_rows", "part_rows_up")
+_RESULTS = ("out", "kept_out", "tilt", "piece_rows", "piece_rows_up")
 
 
 @runtime.kernel(*_OPERANDS, *_RESULTS)
@@ -101,21 +77,22 @@ def attention_kernel(
     kept_out: tl.tensor,
     stats: tl.tensor,
     tilt: tl.tensor,
-    # The sums of the parts of hubs
-    part_stats: tl.tensor,  # [parts, H, 3]
-    part_rows: tl.tensor,
-    part_rows_up: tl.tensor,
+    # The sums of hubs' pieces, which a walk of pieces writes and a walk of rows reads
+    piece_numbers: tl.tensor,
+    piece_rows: tl.tensor,
+    piece_rows_up: tl.tensor,
     # The walk
-    starts: tl.tensor,
-    ends: tl.tensor,
-    nodes: tl.tensor,
-    shares: tl.tensor,
-    parts: tl.tensor,
     neighbours: tl.tensor,
-    edge_ids: tl.tensor,
-    num_stretches: tl.int64,
+    edge_bounds: tl.tensor,
+    piece_bounds: tl.tensor,
+    owners: tl.tensor,
+    order: tl.tensor,
+    shares: tl.tensor,
+    num_places: tl.int64,
     num_shares: tl.int64,
     taken: tl.int64,
+    piece: tl.int32,
+    edge_ids: tl.tensor,
     programs: tl.int32,
     # The settings
     factor: tl.float64,
@@ -128,8 +105,8 @@ def attention_kernel(
     edge_threshold: tl.int32,
     KIND: tl.constexpr,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,  # the columns of a head
-    PADDED: tl.constexpr,  # and of its aligned copy
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
     FEATURES: tl.constexpr,
     HELD: tl.constexpr,
     WAYS: tl.constexpr,
@@ -139,156 +116,68 @@ def attention_kernel(
     NEIGHBOURS: tl.constexpr,
 ) -> None:
     REAL: tl.constexpr = tl.float64 if value.dtype.element_ty == tl.float64 else tl.float32
-    way, place, head = my_lanes(programs, WAYS, NODES, BLOCK)
+    in_tile, head = my_lanes(programs, NODES, BLOCK)
+    lane_head = by_way(head, WAYS)
     column, slope = tl.arange(0, COLUMNS)[None, :], tl.full((), factor, REAL)
     mask = None if seed is None else load_mask(seed, host_seed, threshold, kept_scale)
     edge_mask = (
         None if edge_seed is None else load_mask(edge_seed, edge_host_seed, edge_threshold, 1)
     )
-    vector = None if att is None else load_rows(att, head, head < HEADS, column, PADDED).to(REAL)
-    held = hold_projection(edge_proj, head, column, KIND, HEADS, PADDED, HELD, REAL)
-    zero = zero_by_lane(value, head, column, PADDED)
+    vector = None if att is None else load_att(att, lane_head, column, HEADS, PADDED, REAL)
+    held = hold_projection(edge_proj, lane_head, column, KIND, HEADS, PADDED, HELD, REAL)
+    zero = zero_by_lane(value, lane_head, column, PADDED)
 
-    first, end = my_stretches(programs, shares, num_shares, taken, NODES)
+    first, end = my_positions(programs, shares, num_shares, taken, NODES)
     while first < end:
-        exists = (first + place < num_stretches) & (head < HEADS)
-        node, start, length = locate(first + place, exists, way, starts, ends, nodes)
-        at, b = node * HEADS + head, 0.0
+        live = (first + in_tile < num_places) & (head < HEADS)
+        place = locate(first + in_tile, live, edge_bounds, piece, piece_bounds, owners, order)
+        sums = no_sums(zero, COLUMNS)
+        if piece_rows is not None and owners is None:
+            sums = fold(
+                sums,
+                Pieces(piece_numbers, piece_rows, piece_rows_up, lane_head, column, HEADS, PADDED),
+                read_piece, add_piece_sums, place.pieces, (NEIGHBOURS + 1) // 2, WAYS,
+            )  # fmt: skip
+        at, b = place.node.to(tl.int64) * HEADS + head, 0.0
         if target is not None:
-            b = load_operand(target, at, exists, column, KIND, PADDED, REAL)
-        sums = _no_sums(zero, COLUMNS)
-        done, longest = 0, tl.max(length)
-        while done < longest:
-            loaded = []  # all of a round's loads come first, so that they are in flight together
-            for n in tl.static_range(NEIGHBOURS):
-                live = n * WAYS < length - done
-                other, edge = read_edge(neighbours, edge_ids, start + done, n * WAYS, live)
-                at_source = load_source(
-                    value, source, other * HEADS + head, live, column, KIND, PADDED
-                )
-                loaded += [(at_source, edge, live)]
-
-            scored = []
-            higher = sums[0]
-            for n in tl.static_range(NEIGHBOURS):
-                at_source, edge, live = loaded[n]
-                if edge_attr is not None:
-                    at_source = add_edge_term(
-                        at_source, edge_attr, edge_proj, held, edge, head, live, column,
-                        KIND, HEADS, WIDTH, PADDED, FEATURES, HELD,
-                    )  # fmt: skip
-                score = score_of(at_source[1], b, vector, slope, KIND)[0]
-                score = tl.where(remains(live, edge, edge_mask), score, float("-inf"))
-                higher = tl.maximum(higher, score)
-                scored += [(at_source, score)]
-
-            peak, total, weighted, total_up, weighted_up = _rescaled(sums, higher)
-            for n in tl.static_range(NEIGHBOURS):
-                at_source, score = scored[n]
-                at_edge, power = loaded[n][1] * HEADS + head, tl.exp(score - peak)
-                weight = power if mask is None else drop(power, at_edge, mask)
-                total, weighted = total + power, add_product(weighted, weight, at_source[0])
-                if tilt is not None:
-                    is_up = at_source[1] + b > 0
-                    total_up += tl.where(is_up, power, 0.0)
-                    weighted_up = add_product(
-                        weighted_up, tl.where(is_up, weight, 0.0), at_source[0]
-                    )
-                if scores is not None:
-                    tl.store(scores + at_edge, score, loaded[n][2])
-            sums = peak, total, weighted, total_up, weighted_up
-            done += NEIGHBOURS * WAYS
-
-        sums, writes = _over_ways(sums, WAYS), exists & (way == 0)
-        if parts is not None:
-            part = tl.load(parts + first + place, writes, -1).to(tl.int64)
-            at_part, is_part, writes = part * HEADS + head, part >= 0, writes & (part < 0)
-            tl.store(part_stats + 3 * at_part, sums[0], is_part)
-            tl.store(part_stats + 3 * at_part + 1, sums[1], is_part)
-            store_rows(part_rows, at_part, is_part, column, sums[2], PADDED)
-            if tilt is not None:
-                tl.store(part_stats + 3 * at_part + 2, sums[3], is_part)
-                store_rows(part_rows_up, at_part, is_part, column, sums[4], PADDED)
-        _store_results(sums, out, kept_out, stats, tilt, at, writes, column, slope, WIDTH)
-        first += NODES
-
-
-@runtime.kernel(*_RESULTS)
-def merge_parts_kernel(
-    out: tl.tensor,
-    kept_out: tl.tensor,
-    stats: tl.tensor,
-    tilt: tl.tensor,
-    part_stats: tl.tensor,
-    part_rows: tl.tensor,
-    part_rows_up: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    nodes: tl.tensor,
-    num_stretches: tl.int64,
-    taken: tl.int64,
-    programs: tl.int32,
-    factor: tl.float64,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    WAYS: tl.constexpr,
-    NODES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    NEIGHBOURS: tl.constexpr,
-) -> None:
-    REAL: tl.constexpr = part_stats.dtype.element_ty
-    way, place, head = my_lanes(programs, WAYS, NODES, BLOCK)
-    column, slope = tl.arange(0, COLUMNS)[None, :], tl.full((), factor, REAL)
-    zero = zero_by_lane(part_rows, head, column, PADDED)
-    first, end = my_stretches(programs, None, num_stretches, taken, NODES)
-    while first < end:
-        exists = (first + place < num_stretches) & (head < HEADS)
-        node, start, length = locate(first + place, exists, way, starts, ends, nodes)
-        sums = _no_sums(zero, COLUMNS)
-        done, longest = 0, tl.max(length)
-        while done < longest:
-            loaded = []
-            higher = sums[0]
-            for n in tl.static_range(NEIGHBOURS):
-                live = done + n * WAYS < length
-                at = (start + done + n * WAYS).to(tl.int64) * HEADS + head
-                its_peak = tl.load(part_stats + 3 * at, live, float("-inf"))
-                higher = tl.maximum(higher, its_peak)
-                loaded += [(at, live, its_peak)]
-            peak, total, weighted, total_up, weighted_up = _rescaled(sums, higher)
-            for n in tl.static_range(NEIGHBOURS):
-                at, live, its_peak = loaded[n]
-                by = tl.exp(its_peak - peak)
-                total += by * tl.load(part_stats + 3 * at + 1, live, 0.0)
-                weighted += by[:, None] * load_rows(part_rows, at, live, column, PADDED)
-                if tilt is not None:
-                    total_up += by * tl.load(part_stats + 3 * at + 2, live, 0.0)
-                    weighted_up += by[:, None] * load_rows(part_rows_up, at, live, column, PADDED)
-            sums = peak, total, weighted, total_up, weighted_up
-            done += NEIGHBOURS * WAYS
-        _store_results(
-            _over_ways(sums, WAYS), out, kept_out, stats, tilt,
-            node * HEADS + head, (length > 0) & (way == 0), column, slope, WIDTH,
+            has_edges = by_way(place.edges[1], WAYS) > 0
+            b = load_operand(target, by_way(at, WAYS), has_edges, column, KIND, PADDED, REAL)
+        sums = fold(
+            sums,
+            Edges(
+                Scoring(
+                    value, source, target, edge_attr, edge_proj, held, vector, slope, mask,
+                    edge_mask, lane_head, column, KIND, HEADS, WIDTH, PADDED, FEATURES,
+                ),
+                b, scores, tilt is not None,
+            ),
+            read_edge, add_edges, place.edges, NEIGHBOURS, WAYS, neighbours, edge_ids,
         )  # fmt: skip
+        sums = merge_ways(sums, WAYS)
+        if owners is None:
+            _store_results(sums, out, kept_out, stats, tilt, at, live, column, slope, WIDTH)
+        else:
+            store_piece(
+                Pieces(piece_numbers, piece_rows, piece_rows_up, head, column, HEADS, PADDED),
+                place.row, live, sums,
+            )  # fmt: skip
         first += NODES
 
 
-def attend(problem: Problem, walk: Walk, **results: Tensor | None) -> None:
+def attend(problem: Problem, layout: Csr, **results: Tensor | None) -> None:
     """Fills `results`, which are named as in `attention_kernel`."""
-    heads, num_parts = problem.heads, walk.num_parts
-    if num_parts:
-        results["part_stats"] = problem.empty(num_parts, heads, 3)
-        results["part_rows"] = rows = problem.empty(num_parts, heads, problem.padded)
+    if layout.pieces is not None:
+        shape = layout.pieces.num_places, problem.heads
+        results["piece_numbers"] = problem.empty(*shape, 3)
+        results["piece_rows"] = problem.empty(*shape, problem.padded)
         if results.get("tilt") is not None:
-            results["part_rows_up"] = problem.empty(*rows.shape)
-    ids = problem.ids(walk, results.get("scores") is not None)
-    for kernel, stretches in ((attention_kernel, walk.edges), (merge_parts_kernel, walk.hubs)):
-        if stretches is not None:
-            tile = problem.tile(stretches.starts.shape[0], problem.inputs.value.shape[0])
-            grid, dealt = deal(stretches, tile, heads)
-            problem.launch(kernel, grid, tile, **dealt, **ids, **results)
+            results["piece_rows_up"] = problem.empty(*shape, problem.padded)
+    edge_ids = problem.edge_ids(layout, results.get("scores") is not None)
+    for walk in filter(None, (layout.pieces, layout.rows)):
+        tile = problem.tile(walk.num_places, problem.inputs.value.shape[0])
+        programs, blocks, dealt = deal_lanes(walk, tile, problem.heads)
+        grid = programs * blocks, 1
+        problem.launch(attention_kernel, grid, tile, **dealt, edge_ids=edge_ids, **results)
 
 
 def forward(
@@ -304,5 +193,6 @@ def forward(
         kept = Kept(problem.empty(*shape), problem.empty(*shape[:2], 2), tilt)
     if shape[0]:
         saved = dict(zip(("kept_out", "stats", "tilt"), kept or (), strict=False))
-        attend(problem, walk_of(adjacency, False), out=out, scores=scores, **saved)
+        layout, _ = laid_out(adjacency, False)
+        attend(problem, layout, out=out, scores=scores, **saved)
     return out, scores, kept

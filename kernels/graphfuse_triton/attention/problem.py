@@ -10,8 +10,8 @@ from graphfuse._precision import compute_dtype
 from ..core import runtime
 from ..core.config import padded_width
 from ..dropout.epilogue import mask_arguments
+from ..graph.layout import Csr
 from .config import Heads, HeadTile, head_tile
-from .walk import Walk
 
 
 class Problem:
@@ -48,12 +48,10 @@ class Problem:
     def empty(self, *shape: int) -> Tensor:
         return self.inputs.value.new_empty(shape, dtype=self.wide)
 
-    def ids(self, walk: Walk, has_scores: bool) -> dict[str, Tensor | None]:
+    def edge_ids(self, layout: Csr, has_scores: bool) -> Tensor | None:
         """Where the edges stood in the caller's list is read only if something depends on it."""
         optional = (self.inputs.edge_attr, self.settings.seed, self.settings.edge_seed)
-        by_edge = has_scores or any(x is not None for x in optional)
-        edge_ids = walk.layout.edge_ids if by_edge else None
-        return {"neighbours": walk.layout.sources, "edge_ids": edge_ids, "parts": walk.parts}
+        return layout.edge_ids if has_scores or any(x is not None for x in optional) else None
 
     def launch(self, kernel: Any, grid: tuple[int, int], tile: HeadTile, **own: Any) -> None:
         """A kernel gets those of the arguments that it names, and None for its other pointers."""

@@ -1,1 +1,1 @@
-"""What the kernels of every op share: launching, tiles, and the gather."""
+"""What the kernels of every op share: launching, tiles, and the loop over edges."""

@@ -53,7 +53,7 @@ class Tuning(NamedTuple):
 
 
 CUDA = Tuning()
-ROCM = Tuning(warp_size=64, registers=None)
+ROCM = Tuning(warp_size=64, registers=None)  # on a GPU, with the warp size that it reports
 # The interpreter's time goes by operations, not elements, so it gets few and large tiles.
 INTERPRETER = Tuning(
     fit=True,

@@ -17,7 +17,6 @@ class Runs(NamedTuple):
     num_items: int
     bounds: Tensor | None = None  # [num_runs + 1]; None for stretches of `span`
     span: int = 0
-    skipped: Tensor | None = None  # [num_runs]: the items before each stretch that are in none
     ids: Tensor | None = None  # the list; None for 0, 1, 2, ...
 
 
@@ -62,12 +61,7 @@ def group_runs(groups: Groups, num_nodes: int, span: int) -> list[Runs]:
 
 @triton.jit
 def locate_run(
-    run: tl.tensor,
-    num_runs: tl.tensor,
-    num_items: tl.tensor,
-    span: tl.tensor,
-    bounds: tl.tensor,
-    skipped: tl.tensor,
+    run: tl.tensor, num_runs: tl.tensor, num_items: tl.tensor, span: tl.tensor, bounds: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The start and length of each `run`. Runs past the last are empty."""
     if bounds is not None:
@@ -75,22 +69,5 @@ def locate_run(
         end = tl.load(bounds + run + 1, run < num_runs, 0)
     else:
         start = run.to(tl.int64) * span
-        if skipped is not None:
-            start += tl.load(skipped + run, run < num_runs, 0)
         end = tl.where(run < num_runs, tl.minimum(start + span, num_items), start)
     return start, (end - start).to(tl.int32)
-
-
-@triton.jit
-def first_position(
-    program: tl.tensor,
-    shares: tl.tensor,
-    num_shares: tl.tensor,
-    taken: tl.tensor,
-    ROWS: tl.constexpr,
-) -> tl.tensor:
-    """Where a program's tiles begin, when each program has `taken` shares of the rows."""
-    position = tl.minimum(program.to(tl.int64) * taken, num_shares)
-    if shares is not None:
-        position = tl.load(shares + position).to(tl.int64)
-    return (position + ROWS - 1) // ROWS * ROWS

@@ -60,7 +60,8 @@ def _default_tuning(device: torch.device) -> Tuning:
     tuning = INTERPRETER if INTERPRETED else ROCM if torch.version.hip else CUDA
     if INTERPRETED or device.type != "cuda":
         return tuning
-    return tuning._replace(cache_bytes=torch.cuda.get_device_properties(device).L2_cache_size)
+    card = torch.cuda.get_device_properties(device)  # AMD's CDNA has 64 lanes, and its RDNA 32
+    return tuning._replace(cache_bytes=card.L2_cache_size, warp_size=card.warp_size)
 
 
 def tile_for(

@@ -13,8 +13,9 @@ from graphfuse._ops.attention.kernels import Inputs, Settings
 from ..attention.edges import load_numbers, load_pair, store_operand
 from ..attention.online_softmax import attend
 from ..attention.problem import Problem
-from ..attention.walk import walk_of
 from ..core import runtime
+from ..graph import laid_out
+from ..graph.layout import Csr
 
 _AS_GIVEN = Settings("gat", 1.0, 0.0, None, 0.0, None)  # a slope of 1 leaves a score as it is
 
@@ -53,8 +54,12 @@ def softmax(adjacency: Adjacency, score: Tensor, grad: Tensor | None) -> Tensor:
     problem = Problem(Inputs(messages, score, no_target, None, None, None), _AS_GIVEN)
     shape = (structure.size[1], problem.heads)
     means, stats = problem.empty(*shape), problem.empty(*shape, 2)
-    walk = walk_of(adjacency, False)
-    by_edge = walk._replace(layout=walk.layout._replace(sources=walk.layout.edge_ids))
+    (edge_ids, rows, pieces), _ = laid_out(Adjacency.of(structure), False)
+    by_edge = Csr(
+        edge_ids,
+        rows._replace(neighbours=edge_ids),
+        pieces and pieces._replace(neighbours=edge_ids),
+    )
     attend(problem, by_edge, kept_out=means, stats=stats)
 
     tile = runtime.tile_for("stream", score, score.numel())

@@ -55,6 +55,6 @@ def degrees(adjacency: Adjacency) -> Tensor:
     if layout is None or weight is None or num_edges == 0:
         return _measured(structure)[0][0].degree[1:].to(torch.float64)
     levels = structure.memo.remember(
-        "triton rows", lambda: split_runs(layout.edge_bounds.long(), num_edges, _DEGREE_RUN)
+        "triton rows", lambda: split_runs(layout.rows.edge_bounds.long(), num_edges, _DEGREE_RUN)
     )
     return sum_levels(weight.double()[:, None], levels)[:, 0]

@@ -1,7 +1,7 @@
 """The edges of a graph in the order that the kernels read them, built on the device.
 
 A mini-batch graph is laid out for one use, so a small graph gets plain CSR: one wait for the
-device, and one sort for each direction that is used. A large one also gets a `RowOrder`.
+device, and one sort for each direction that is used. A large one has its rows ordered too.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..core.config import Tuning, piece_length
+from .walk import Walk
 
 
 class Lengths(NamedTuple):
@@ -23,23 +24,12 @@ class Lengths(NamedTuple):
     num_pieces: int
 
 
-class RowOrder(NamedTuple):
-    """The order in which rows are visited, and how programs share them."""
-
-    order: Tensor  # int32 [T]: by falling length within windows, so a tile's rows are alike
-    shares: Tensor  # int32 [U + 1]: cuts `order` into U stretches of about equal work
-
-
 class Csr(NamedTuple):
     """CSR, with a row for each of T targets."""
 
-    lengths: Lengths
-    sources: Tensor  # int32 [E]
     edge_ids: Tensor  # [E]: where each edge stood in the caller's list
-    edge_bounds: Tensor  # int32 [T + 1]
-    piece_bounds: Tensor | None = None  # int32 [T + 1], if any row is cut
-    skipped: Tensor | None = None  # int32 [pieces]: piece p starts at p * piece + skipped[p]
-    row_order: RowOrder | None = None  # None for the natural order, with each row a share
+    rows: Walk
+    pieces: Walk | None  # None if no row is cut
 
 
 def measure(edges: Tensor, num_sources: int, num_targets: int, tuning: Tuning) -> list[Lengths]:
@@ -76,28 +66,38 @@ def large_layouts(edges: Tensor, lengths: list[Lengths], tuning: Tuning) -> list
         # With sources ascending, rows that run together pass through the matrix together.
         edge_ids = targets.long().bitwise_left_shift_(32).add_(sources).argsort(stable=True).int()
         in_order = sources.index_select(0, edge_ids)
-        if layouts and rows.degree.equal(lengths[0].degree) and in_order.equal(layouts[0].sources):
+        is_mirror = bool(layouts) and rows.degree.equal(lengths[0].degree)
+        if is_mirror and in_order.equal(layouts[0].rows.neighbours):
             layouts.append(layouts[0]._replace(edge_ids=edge_ids))
         else:
-            row_order = _order_rows(rows, tuning)
-            layouts.append(_csr(rows, in_order, edge_ids)._replace(row_order=row_order))
+            layouts.append(_csr(rows, in_order, edge_ids, *_order_rows(rows, tuning)))
     return layouts
 
 
-def _csr(lengths: Lengths, sources: Tensor, edge_ids: Tensor) -> Csr:
+def _csr(
+    lengths: Lengths,
+    neighbours: Tensor,
+    edge_ids: Tensor,
+    order: Tensor | None = None,
+    shares: Tensor | None = None,
+) -> Csr:
     degree, pieces, piece, num_pieces = lengths
-    edge_bounds = degree.cumsum(0, dtype=torch.int32)
-    if num_pieces == 0:
-        return Csr(lengths, sources, edge_ids, edge_bounds)
-    piece_bounds = pieces.cumsum(0, dtype=torch.int32)
-    kept_before = edge_bounds[:-1].sub(piece_bounds[:-1], alpha=piece)
-    skipped = kept_before.repeat_interleave(pieces[1:], output_size=num_pieces)
-    return Csr(lengths, sources, edge_ids, edge_bounds, piece_bounds, skipped)
+    edges = neighbours, degree.cumsum(0, dtype=torch.int32), piece
+    piece_bounds = of_pieces = None
+    if num_pieces:
+        piece_bounds = pieces.cumsum(0, dtype=torch.int32)
+        owners = torch.repeat_interleave(pieces[1:], output_size=num_pieces)
+        of_pieces = Walk(num_pieces, *edges, piece_bounds, owners)
+    rows = Walk(degree.shape[0] - 1, *edges, piece_bounds, order=order, shares=shares)
+    return Csr(edge_ids, rows, of_pieces)
 
 
-def _order_rows(lengths: Lengths, tuning: Tuning) -> RowOrder:
-    """Neighbours in the caller's numbering tend to share sources, so rows move only within a
-    window, and each program takes consecutive tiles."""
+def _order_rows(lengths: Lengths, tuning: Tuning) -> tuple[Tensor, Tensor]:
+    """A `Walk`'s order and shares.
+
+    Neighbours in the caller's numbering tend to share sources, so rows move only within a window,
+    and each program takes consecutive tiles.
+    """
     kept, num_rows = lengths.degree[1:] % lengths.piece, len(lengths.degree) - 1
     window = torch.arange(num_rows, device=kept.device) // tuning.window
     order = (window * lengths.piece - kept).argsort(stable=True)
@@ -107,4 +107,4 @@ def _order_rows(lengths: Lengths, tuning: Tuning) -> RowOrder:
     # Shares of 0.4 longest rows therefore keep it within 3.5 times the mean.
     count = max(1, min(num_rows, 5 * total // (2 * longest + 2)))
     cuts = torch.arange(count + 1, device=kept.device) * total // count
-    return RowOrder(order.int(), torch.searchsorted(work, cuts, out_int32=True))
+    return order.int(), torch.searchsorted(work, cuts, out_int32=True)

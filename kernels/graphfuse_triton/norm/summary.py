@@ -139,7 +139,6 @@ def summarize_kernel(
     records: tl.tensor,
     out: tl.tensor,
     bounds: tl.tensor,
-    skipped: tl.tensor,
     ids: tl.tensor,
     num_runs: tl.int64,
     num_items: tl.int64,
@@ -148,7 +147,7 @@ def summarize_kernel(
     NODES: tl.constexpr,
 ) -> None:
     run = tl.program_id(0).to(tl.int64) + first_program
-    start, length = locate_run(run, num_runs, num_items, span, bounds, skipped)
+    start, length = locate_run(run, num_runs, num_items, span, bounds)
     total, peak, ties, rows = reduce_nstds(moments, records, ids, start, length, num_items, NODES)
     store_summary(out + 4 * run, total, peak, ties, rows)
 
@@ -162,7 +161,6 @@ def summarize_grad_kernel(
     summary: tl.tensor,  # given where the runs are whole groups
     out: tl.tensor,
     bounds: tl.tensor,
-    skipped: tl.tensor,
     ids: tl.tensor,
     num_runs: tl.int64,
     num_items: tl.int64,
@@ -173,7 +171,7 @@ def summarize_grad_kernel(
     NODES: tl.constexpr,
 ) -> None:
     run = tl.program_id(0).to(tl.int64) + first_program
-    start, length = locate_run(run, num_runs, num_items, span, bounds, skipped)
+    start, length = locate_run(run, num_runs, num_items, span, bounds)
     first, second = reduce_grads(
         moments, affine, dots, records, ids, start, length, num_items, NODES
     )

@@ -12,11 +12,13 @@ from graphfuse._ops.propagate.kernels import Operator, Step
 
 from ..core import runtime
 from ..core.config import fits_cache
-from ..core.gather import gather, sum_runs
-from ..core.runs import Runs, first_position
+from ..core.edge_loop import add_ways, fold
+from ..core.gather import Terms, add_pieces, add_terms, read_term
 from ..core.tiles import load_rows, store_rows
 from ..graph.layout import Csr
+from ..graph.walk import deal, first_position, locate
 from ..norm.row_stats import merge_slabs, new_slab_stats, store_row_stats
+from .pieces import sum_pieces
 
 
 @runtime.kernel("z", "pieces", "h", "sums", "out", "other", "out_sums")
@@ -27,12 +29,17 @@ def step_kernel(
     h: tl.tensor,
     sums: tl.tensor,
     out: tl.tensor,
-    # The layout
-    order: tl.tensor,
-    shares: tl.tensor,
+    # The walk
+    neighbours: tl.tensor,
     edge_bounds: tl.tensor,
     piece_bounds: tl.tensor,
-    sources: tl.tensor,
+    owners: tl.tensor,
+    order: tl.tensor,
+    shares: tl.tensor,
+    num_places: tl.int64,
+    num_shares: tl.int64,
+    taken: tl.int64,
+    piece: tl.int32,
     # The operator
     weight: tl.tensor,
     row_scale: tl.tensor,
@@ -53,10 +60,6 @@ def step_kernel(
     eps: tl.float64,
     power: tl.float64,
     num_sources: tl.int64,
-    num_targets: tl.int64,
-    num_shares: tl.int64,
-    taken: tl.int64,
-    piece: tl.int32,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     H_STRIDE: tl.constexpr,
@@ -77,22 +80,17 @@ def step_kernel(
     end = first_position(tl.program_id(0) + 1, shares, num_shares, taken, ROWS)
     while first < end:
         position = first + tl.arange(0, ROWS)
-        live = position < num_targets
-        row = position.to(tl.int32) if order is None else tl.load(order + position, live, 0)
-        start = tl.load(edge_bounds + row, live, 0)
-        value = tl.full((ROWS, COLUMNS), 0, REAL)
-        if pieces is not None:
-            first_piece = tl.load(piece_bounds + row, live, 0)
-            count = tl.load(piece_bounds + row + 1, live, 0) - first_piece
-            value = gather(value, pieces, column, first_piece, count, STRIDE, NEIGHBOURS, WAYS)
-            start += count * piece
-        length = tl.load(edge_bounds + row + 1, live, 0) - start
-        value = gather(
-            value, z, column, start, length, STRIDE, NEIGHBOURS, WAYS,
-            sources, weight, source_scale, affine, num_sources, EVICT_IDS,
+        live = position < num_places
+        place = locate(position, live, edge_bounds, piece, piece_bounds, owners, order)
+        lanes = tl.full((WAYS * ROWS, COLUMNS), 0, REAL)
+        lanes = add_pieces(lanes, pieces, column, place.pieces, STRIDE, NEIGHBOURS, WAYS)
+        lanes = fold(
+            lanes, Terms(z, column, STRIDE, source_scale, affine, num_sources), read_term,
+            add_terms, place.edges, NEIGHBOURS, WAYS, neighbours, weight, EVICT_IDS,
         )  # fmt: skip
 
-        value *= tl.load(row_scale + row, live, 0.0)[:, None]
+        row = place.row
+        value = add_ways(lanes, WAYS) * tl.load(row_scale + row, live, 0.0)[:, None]
         if diagonal is not None:
             loop = tl.load(diagonal + row, live, 0.0)
             has_loop = loop != 0  # a missing loop must not spread the row's own NaN
@@ -116,7 +114,7 @@ def step_kernel(
         value = store_rows(out, row, live, column, value, OUT_STRIDE, EVICT_STREAMS)
         if stats is not None:
             mean, nstd = store_row_stats(
-                stats, value, row, live, column, other, other_mean, eps, num_targets, WIDTH, COLUMNS
+                stats, value, row, live, column, other, other_mean, eps, num_places, WIDTH, COLUMNS
             )
             if out_sums is not None and sum_by is None:
                 exponent = tl.full((), power, REAL)
@@ -147,29 +145,18 @@ def fused_step(
     with `stores_scaled` so will out. With `sum_by`, it returns the sums of sum_by_i * out_i.
     """
     z, out, affine, sums, h, h_gain, eps, power, dot_x, dot_moments = step
-    (num_sources, stride), (num_targets, out_stride) = z.shape, out.shape
-    lengths, device = layout.lengths, z.device
+    (num_sources, stride), out_stride, device = z.shape, out.shape[1], z.device
     source_scale = None if loads_scaled else operator.col_scale
     pieces = None
-    if lengths.num_pieces:
-        runs = Runs(
-            num_runs=lengths.num_pieces,
-            num_items=layout.sources.shape[0],
-            span=lengths.piece,
-            skipped=layout.skipped,
-            ids=layout.sources,
-        )
-        pieces = sum_runs(z, runs, weight, source_scale, affine)
+    if layout.pieces is not None:
+        pieces = sum_pieces(z, layout.pieces, weight, source_scale, affine)
 
     tuning, whole_rows = runtime.tuning_on(device), power is not None
     tile = runtime.tile_for("gather_whole_rows" if whole_rows else "gather", z, num_sources, width)
     num_slabs = -(-width // tile.columns)
     sums_columns = sum_by is not None or (whole_rows and num_slabs == 1)
-    order, shares = layout.row_order or (None, None)
-    num_shares = num_targets if shares is None else shares.shape[0] - 1
-    taken = max(tile.rows, tuning.rows_per_sum) if sums_columns else tile.rows
-    taken *= 1 + num_shares // (taken * tuning.launch_programs)
-    programs = -(-num_shares // taken)
+    height = max(tile.rows, tuning.rows_per_sum) if sums_columns else tile.rows
+    programs, walk = deal(layout.rows, height, tuning.launch_programs)
     stats = out_sums = None
     if eps is not None or dot_x is not None:
         stats = new_slab_stats(out, num_slabs, eps)
@@ -187,11 +174,7 @@ def fused_step(
         h=h,
         sums=sums,
         out=out,
-        order=order,
-        shares=shares,
-        edge_bounds=layout.edge_bounds,
-        piece_bounds=layout.piece_bounds,
-        sources=layout.sources,
+        **walk,
         weight=weight,
         row_scale=operator.row_scale,
         source_scale=source_scale,
@@ -210,10 +193,6 @@ def fused_step(
         eps=eps or 0.0,
         power=power or 0.0,
         num_sources=num_sources,
-        num_targets=num_targets,
-        num_shares=num_shares,
-        taken=taken,
-        piece=lengths.piece,
         WIDTH=width,
         STRIDE=stride,
         H_STRIDE=stride if h is None else h.shape[1],

@@ -81,7 +81,7 @@ def column_sums(x: Tensor, weights: Tensor, groups: Groups, affine: Tensor | Non
     (num_nodes, width), span = x.shape, runtime.tuning_on(x.device).column_run
     x = runtime.aligned(x)
     if groups.ids is None:  # torch adds up a single group's runs in parallel
-        sums = sum_runs(x, even_runs(num_nodes, span), None, weights, affine).sum(0, keepdim=True)
+        sums = sum_runs(x, even_runs(num_nodes, span), weights, affine).sum(0, keepdim=True)
     else:  # one lane adds up each group's runs, so there must not be too many
         levels = group_runs(groups, num_nodes, max(span, math.isqrt(num_nodes)))
         sums = sum_levels(x, levels, weights, affine)

@@ -13,11 +13,12 @@ from graphfuse._precision import compute_dtype
 
 from ..core import runtime
 from ..core.config import MAX_SLABS, VECTOR_BYTES, padded_width
-from ..core.gather import gather
-from ..core.runs import first_position
-from ..core.tiles import store_rows
+from ..core.edge_loop import add_ways, by_way, fold
+from ..core.gather import Terms, add_pieces, add_terms, read_term
+from ..core.tiles import load_rows, store_rows
 from ..graph import laid_out
-from .maxima import gather_maxima, gather_shares, merge_maxima
+from ..graph.walk import Walk, deal, first_position, locate
+from .maxima import Candidates, Shares, add_candidates, merge_ways, read_candidate, read_share
 
 
 @runtime.kernel("x", "peaks", "tie_shares", "pieces", "piece_ties", "out", "out_peaks", "out_ties")
@@ -30,25 +31,23 @@ def spmm_kernel(
     out: tl.tensor,
     out_peaks: tl.tensor,
     out_ties: tl.tensor,
-    # The layout's rows,
-    order: tl.tensor,
-    shares: tl.tensor,
+    # The walk
+    neighbours: tl.tensor,
     edge_bounds: tl.tensor,
     piece_bounds: tl.tensor,
-    # or its pieces
-    skipped: tl.tensor,
-    piece_nodes: tl.tensor,
+    owners: tl.tensor,
+    order: tl.tensor,
+    shares: tl.tensor,
+    num_places: tl.int64,
+    num_shares: tl.int64,
+    taken: tl.int64,
+    piece: tl.int32,
     # The matrix
-    sources: tl.tensor,
     weight: tl.tensor,  # [HEADS, E]
     row_scale: tl.tensor,
     col_scale: tl.tensor,
     sign: tl.float32,
     num_edges: tl.int64,
-    num_rows: tl.int64,
-    num_shares: tl.int64,
-    taken: tl.int64,
-    piece: tl.int32,
     first_slab: tl.int32,
     KIND: tl.constexpr,
     HEADS: tl.constexpr,
@@ -69,56 +68,47 @@ def spmm_kernel(
     column, offset = head * PADDED + in_head, head * WIDTH  # a slab may read into the next head
     if weight is not None:
         weight += head * num_edges
-    zeros, signed = tl.full((ROWS, COLUMNS), 0, REAL), tl.full((), sign, REAL)
+    zeros, signed = tl.full((WAYS * ROWS, COLUMNS), 0, REAL), tl.full((), sign, REAL)
 
     first = first_position(tl.program_id(0), shares, num_shares, taken, ROWS)
     end = first_position(tl.program_id(0) + 1, shares, num_shares, taken, ROWS)
     while first < end:
         position = first + tl.arange(0, ROWS)
-        live = position < num_rows
-        row = position.to(tl.int32) if order is None else tl.load(order + position, live, 0)
-        if skipped is not None:
-            start = row * piece + tl.load(skipped + row, live, 0)
-            length = tl.where(live, piece, 0)
-        else:
-            start = tl.load(edge_bounds + row, live, 0)
-            length = tl.load(edge_bounds + row + 1, live, 0) - start
-        if pieces is not None:
-            first_piece = tl.load(piece_bounds + row, live, 0)
-            count = tl.load(piece_bounds + row + 1, live, 0) - first_piece
-            start, length = start + count * piece, length - count * piece
-
+        live = position < num_places
+        place = locate(position, live, edge_bounds, piece, piece_bounds, owners, order)
+        row = place.row
         if KIND == "max":
-            peak, ties = gather_maxima(
-                zeros, x, column, start, length, STRIDE, NEIGHBOURS, WAYS,
-                signed, None, sources, weight,
-            )  # fmt: skip
+            state = zeros - float("inf"), zeros
             if pieces is not None:
-                other, other_ties = gather_maxima(
-                    zeros, pieces, column, first_piece, count, STRIDE, NEIGHBOURS, WAYS,
-                    1.0, piece_ties,
+                state = fold(
+                    state, Candidates(pieces, piece_ties, 1.0, column, STRIDE), read_candidate,
+                    add_candidates, place.pieces, NEIGHBOURS, WAYS,
                 )  # fmt: skip
-                peak, ties = merge_maxima(peak, ties, other, other_ties)
+            state = fold(
+                state, Candidates(x, None, signed, column, STRIDE), read_candidate,
+                add_candidates, place.edges, NEIGHBOURS, WAYS, neighbours, weight,
+            )  # fmt: skip
+            peak, ties = merge_ways(state, WAYS)
             peak = tl.where(ties == ties, peak, ties)
             if out_peaks is not None:
                 store_rows(out_peaks + offset, row, live, in_head, peak, OUT_STRIDE, None, WIDTH)
                 store_rows(out_ties + offset, row, live, in_head, ties, OUT_STRIDE, None, WIDTH)
             value = tl.where(ties == 0, 0.0, peak * signed)
         else:
-            value = zeros
-            if pieces is not None:
-                value = gather(value, pieces, column, first_piece, count, STRIDE, NEIGHBOURS, WAYS)
+            total = add_pieces(zeros, pieces, column, place.pieces, STRIDE, NEIGHBOURS, WAYS)
             if KIND == "sum":
-                value = gather(
-                    value, x, column, start, length, STRIDE, NEIGHBOURS, WAYS,
-                    sources, weight, col_scale,
+                total = fold(
+                    total, Terms(x, column, STRIDE, col_scale, None, None), read_term, add_terms,
+                    place.edges, NEIGHBOURS, WAYS, neighbours, weight,
                 )  # fmt: skip
             else:
-                node = row if piece_nodes is None else tl.load(piece_nodes + row, live, 0)
-                value = gather_shares(
-                    value, x, node, column, start, length, STRIDE, NEIGHBOURS, WAYS,
-                    signed, peaks, tie_shares, sources, weight,
+                has_edges = by_way(place.edges[1], WAYS) > 0
+                own = load_rows(x, by_way(place.node, WAYS), has_edges, column, STRIDE) * signed
+                total = fold(
+                    total, Shares(own, peaks, tie_shares, column, STRIDE), read_share, add_terms,
+                    place.edges, NEIGHBOURS, WAYS, neighbours, weight,
                 )  # fmt: skip
+            value = add_ways(total, WAYS)
             if row_scale is not None:
                 value *= tl.load(row_scale + row, live, 0.0)[:, None]
         if out is not None:
@@ -153,23 +143,18 @@ def traverse(adjacency: Adjacency, transposed: bool, x: Tensor, reduction: Reduc
     if num_rows == 0:
         return out
     layout, weight = laid_out(adjacency, transposed)
-    padded, num_pieces = padded_width(width, x.element_size()), layout.lengths.num_pieces
+    padded = padded_width(width, x.element_size())
     gathered = x if reduction.peaks is None else reduction.peaks
     tile = runtime.tile_for("gather", gathered, num_columns, padded)
-    slabs, most_programs = (
-        heads * -(-padded // tile.columns),
-        runtime.tuning_on(x.device).launch_programs,
-    )
+    slabs = heads * -(-padded // tile.columns)
     shared = {
         "x": _padded(x, heads, padded),
         "peaks": _padded(reduction.peaks, heads, padded),
         "tie_shares": _padded(reduction.tie_shares, heads, padded),
-        "sources": layout.sources,
         "weight": weight,
         "col_scale": reduction.col_scale,
         "sign": reduction.sign,
-        "num_edges": layout.sources.shape[0],
-        "piece": layout.lengths.piece,
+        "num_edges": layout.edge_ids.shape[0],
         "KIND": reduction.kind,
         "HEADS": heads,
         "PADDED": padded,
@@ -180,38 +165,28 @@ def traverse(adjacency: Adjacency, transposed: bool, x: Tensor, reduction: Reduc
         **tile.options,
     }
 
-    def launch(num_rows: int, num_shares: int, **own: Tensor | int | None) -> None:
-        taken = tile.rows * (1 + num_shares // (tile.rows * most_programs))
-        sizes = {"num_rows": num_rows, "num_shares": num_shares, "taken": taken}
+    def launch(walk: Walk, **own: Tensor | int | None) -> None:
+        programs, dealt = deal(walk, tile.rows, runtime.tuning_on(x.device).launch_programs)
         for first in range(0, slabs, MAX_SLABS):
-            grid = (-(-num_shares // taken), min(slabs - first, MAX_SLABS))
-            arguments = _ABSENT | shared | sizes | own | {"first_slab": first}
+            grid = programs, min(slabs - first, MAX_SLABS)
+            arguments = _ABSENT | shared | dealt | own | {"first_slab": first}
             runtime.launch(spmm_kernel, grid, x.device, **arguments)
 
     pieces = piece_ties = None
-    if num_pieces:
-        pieces = x.new_empty(num_pieces, heads * padded, dtype=compute_dtype(x.dtype))
-        results: dict[str, Tensor] = {"out": pieces}
+    if layout.pieces is not None:
+        pieces = x.new_empty(layout.pieces.num_places, heads * padded, dtype=compute_dtype(x.dtype))
         if reduction.kind == "max":
-            results = {"out_peaks": pieces, "out_ties": (piece_ties := torch.empty_like(pieces))}
-        elif reduction.kind == "max gradient":
-            assert layout.piece_bounds is not None
-            ids, ends = torch.arange(num_pieces, device=x.device), layout.piece_bounds[1:]
-            results["piece_nodes"] = torch.searchsorted(ends, ids, right=True, out_int32=True)
-        launch(num_pieces, num_pieces, skipped=layout.skipped, WIDTH=padded, **results)
-    order, shares = layout.row_order or (None, None)
+            piece_ties = torch.empty_like(pieces)
+            launch(layout.pieces, out_peaks=pieces, out_ties=piece_ties, WIDTH=padded)
+        else:
+            launch(layout.pieces, out=pieces, WIDTH=padded)
     launch(
-        num_rows,
-        num_rows if shares is None else shares.shape[0] - 1,
+        layout.rows,
         pieces=pieces,
         piece_ties=piece_ties,
         out=out,
         out_peaks=reduction.out_peaks,
         out_ties=reduction.out_ties,
-        order=order,
-        shares=shares,
-        edge_bounds=layout.edge_bounds,
-        piece_bounds=layout.piece_bounds,
         row_scale=reduction.row_scale,
         WIDTH=width,
     )
