@@ -13,6 +13,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
+# python.org's builds aim at macOS 10.9, whose C++ library lacks the aligned `new`.
+SYSTEM_FLAGS = {"darwin": ["-mmacosx-version-min=11.0"]}.get(sys.platform, [])
 NEEDS_OPENMP = "void probe(int* n) {\n#pragma omp parallel\n*n = _OPENMP;\n}\n"
 NAMES_X86 = '#ifdef __x86_64__\nconst char* probe = "built for x86-64";\n#endif\n'
 
@@ -52,7 +54,7 @@ class BuildKernels(build_ext):
                 os.path.join(self.build_temp, isa.lower()),
                 macros=[(f"GRAPHFUSE_{isa}", None)] if isa else [],
                 include_dirs=["csrc"],
-                extra_postargs=FLAGS + openmp,
+                extra_postargs=FLAGS + SYSTEM_FLAGS + openmp,
             )
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -60,7 +62,10 @@ class BuildKernels(build_ext):
         # The linker keeps the first copy of an inline function, so plain code leads.
         objects = [name for names in reversed(compiled) for name in names]
         self.compiler.link_shared_object(
-            objects, self.get_ext_fullpath(ext.name), extra_postargs=runtime, target_lang="c++"
+            objects,
+            self.get_ext_fullpath(ext.name),
+            extra_postargs=SYSTEM_FLAGS + runtime,
+            target_lang="c++",
         )
 
     def openmp_flags(self) -> tuple[list[str], list[str]]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -41,7 +42,7 @@ def test_a_library_without_openmp_warns(cpp, monkeypatch):
     monkeypatch.setattr(ctypes, "CFUNCTYPE", unthreaded)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     with pytest.warns(RuntimeWarning, match="built without OpenMP"):
-        runpy.run_path(module.__file__)
+        runpy.run_path(module.__file__, run_name=f"{module.__name__}.again")
 
 
 @pytest.mark.parametrize(
@@ -61,3 +62,34 @@ def test_macos_links_no_openmp_runtime(monkeypatch, platform, accepted, linked):
     build = mock.Mock(probe=lambda code, compiling, linking: compiling == accepted)
     with mock.patch.object(sys, "platform", platform):
         assert command.openmp_flags(build) == (accepted, linked)
+
+
+def test_macos_builds_for_a_system_that_has_the_aligned_new(monkeypatch):
+    pytest.importorskip("setuptools", "77")
+    monkeypatch.chdir(Path(__file__).parents[1])
+    build = mock.MagicMock(build_temp="build", openmp_flags=lambda: ([], []))
+    with mock.patch("setuptools.setup"), mock.patch.object(sys, "platform", "darwin"):
+        command = runpy.run_path("setup.py")["BuildKernels"]
+        command.build_extension(build, mock.Mock(sources=["csrc/core/buffer.cpp"]))
+    for step in (build.compiler.compile, build.compiler.link_shared_object):
+        assert "-mmacosx-version-min=11.0" in step.call_args.kwargs["extra_postargs"]
+
+
+PRIVATE_RUNTIME = """
+import ctypes
+from unittest import mock
+
+def entry(library):
+    return ctypes.cast(getattr(library, "omp_get_thread_num", None), ctypes.c_void_p).value
+
+with mock.patch.object(ctypes, "RTLD_GLOBAL", ctypes.RTLD_LOCAL):
+    import torch
+assert entry(ctypes.CDLL(None)) is None
+import graphfuse._backends.cpp
+assert entry(ctypes.CDLL(None)) == entry(ctypes.CDLL(torch._C.__file__)) is not None
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="is about Linux's loader")
+def test_a_runtime_that_torch_keeps_private_is_shared_too(cpp):
+    subprocess.run([sys.executable, "-c", PRIVATE_RUNTIME], check=True)

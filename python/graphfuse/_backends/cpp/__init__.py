@@ -10,8 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch  # first, so that the library binds to torch's OpenMP runtime and shares its threads
+import torch
 from torch import Tensor
+
+from .openmp import expose_torchs_runtime
 
 ISAS = ("baseline", "avx2", "avx512")
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
@@ -19,12 +21,13 @@ _REBUILD = "reinstall graphfuse with `pip install --no-cache-dir -v`"
 
 
 def _load(path: Path) -> ctypes.CDLL:
+    if sys.platform == "win32":
+        raise ImportError("its C++ kernels do not support Windows, with any compiler; use WSL")
     try:
+        expose_torchs_runtime()
         return ctypes.CDLL(str(path))
     except OSError as error:
-        if sys.platform == "win32":
-            problem = "do not support Windows, with any compiler; they do run under WSL"
-        elif not path.exists():
+        if not path.exists():
             compiler = "`xcode-select --install`" if sys.platform == "darwin" else "GCC or Clang"
             problem = f"were not built. Install a C++17 compiler ({compiler}), then {_REBUILD}"
         elif sys.platform == "darwin" and not torch.backends.openmp.is_available():
