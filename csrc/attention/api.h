@@ -14,6 +14,8 @@ struct Layout;
 
 enum class AttentionKind : int64_t { kGat, kGatv2, kDot };
 
+constexpr int kWidestNarrowHead = 4;
+
 struct AttentionInputs {
   void *value, *source, *target, *att, *edge_attr, *edge_proj;
 };
@@ -23,6 +25,7 @@ struct Attention {
   int64_t heads;
   int64_t edge_features;  // the columns of edge_attr, if there is an edge_proj
   int64_t streams;        // write node matrices past the cache
+  int64_t is_narrow;      // let the lanes of a vector be heads, and not one head's columns
   double factor, dropout, edge_dropout;
   const int64_t *seed, *edge_seed;
   AttentionInputs inputs;

@@ -36,16 +36,13 @@ void attention_by_target(const Context& context, const Layout& layout, const Att
   const Sources<T> sources(attention.kind, layout.num_columns, context.width);
   for (int64_t index = 0; index < attention.heads; ++index) {
     const Head<T> head(attention, index, context.width);
-    const int64_t count = count_tile_sums(head), tiles = count_tiles(layout),
-                  width = head.score_width;
-    // One more row, for the totals.
-    const Buffer<double> sums((tiles + 1) * count);
-    std::fill_n(sums.data(), (tiles + 1) * count, 0.0);
-    run_head<ByTarget<T>>(context, layout, head, sources, &sums[count]);
-    for (int64_t tile = 1; tile <= tiles; ++tile) add_to(sums.data(), &sums[tile * count], count);
-    if (head.d.att) std::copy_n(sums.data(), width, head.d.att[0]);
+    const int64_t width = head.score_width;
+    const TileSums sums(layout, count_tile_sums(head));
+    run_head<ByTarget<T>>(context, layout, head, sources, sums.by_tile());
+    const double* const totals = sums.add_up();
+    if (head.d.att) std::copy_n(totals, width, head.d.att[0]);
     for (int64_t f = 0; head.d.edge_proj && f < attention.edge_features; ++f) {
-      std::copy_n(&sums[(1 + f) * width], width, head.d.edge_proj[f]);
+      std::copy_n(totals + (1 + f) * width, width, head.d.edge_proj[f]);
     }
   }
 }

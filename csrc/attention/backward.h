@@ -74,6 +74,12 @@ class BySource {
     }
   }
 
+  void absorb(const BySource& other, int64_t row) const {
+    as_message_.absorb(other.as_message_, row);
+    in_score_.absorb(other.in_score_, row);
+    numbers_[row] += std::exchange(other.numbers_[row], 0);
+  }
+
   void finish(const Sweep& sweep, int64_t, int64_t begin, int64_t end) const {
     for (int64_t row = begin; row < end; ++row) {
       const int64_t node = sweep.node(row);
@@ -85,13 +91,23 @@ class BySource {
       if (head_.kind == AttentionKind::kDot) {
         head_.d.source.write(node, [&](int64_t at) { return load(in_score + at) * head_.factor; });
       } else if (head_.kind == AttentionKind::kGat) {
-        *head_.d.source[node] = numbers_[row] + dot(in_score, sources_.value[row], head_.width);
+        *head_.d.source[node] = numbers_[row] + through_value(row);
       }
     }
     end_streaming();
   }
 
  private:
+  // For GAT. A sum of 0 is left out, since no edge may have read the NaN that its value holds.
+  T through_value(int64_t row) const {
+    Vec<T> sum{};
+    for (int64_t at = 0; at < in_score_.stride(); at += kLanes<T>) {
+      const Vec<T> pull = load(in_score_[row] + at);
+      sum = pull == 0 ? sum : mul_add(pull, load(sources_.value[row] + at), sum);
+    }
+    return sum_as_pairs<T>(sum);
+  }
+
   const Head<T>& head_;
   const Sources<T> sources_;
   Edges<T> edges_;
@@ -144,6 +160,11 @@ class ByTarget {
     if (!head_.d.edge_attr && !head_.d.edge_proj) return;
     for (int edge = 0; edge < batch.size; ++edge) differentiate_term(edge, weights[edge]);
     edges_.terms().pass_on_gradients(batch, sums_of(batch.tile) + head_.score_width);
+  }
+
+  void absorb(const ByTarget& other, int64_t row) const {
+    sums_.absorb(other.sums_, row);
+    if (head_.x.att) att_sums_.absorb(other.att_sums_, row);
   }
 
   void finish(const Sweep& sweep, int64_t tile, int64_t begin, int64_t end) const {

@@ -111,6 +111,30 @@ class Batcher {
   int32_t first_column_ = 0;
 };
 
+// A float32 sum of many thousand batches drifts. So the sums of a very long row are moved aside at
+// fixed distances, into a second worker, and that worker's are added back at the end.
+template <class Worker, class Shared>
+class SetAside {
+ public:
+  static constexpr int64_t kEdges = 1 << 15, kBlocks = 64;  // the distances in the two layouts
+
+  SetAside(const Shared& shared, const Sweep& sweep) : shared_(shared), sweep_(sweep) {}
+
+  void take(const Worker& worker, int64_t begin, int64_t end) {
+    if (!aside_) (aside_ = std::make_unique<Worker>(shared_, sweep_.size))->start(sweep_);
+    for (int64_t row = begin; row < end; ++row) aside_->absorb(worker, row);
+  }
+
+  void give_back(const Worker& worker) const {
+    for (int64_t row = 0; aside_ && row < sweep_.size; ++row) worker.absorb(*aside_, row);
+  }
+
+ private:
+  const Shared& shared_;
+  const Sweep sweep_;
+  std::unique_ptr<Worker> aside_;
+};
+
 // A sweep is one of the layout's tasks. A hub's pieces lie side by side, and are taken in turn.
 template <class Worker, class Shared>
 void walk_rows(const Layout& layout, int threads, const Shared& shared) {
@@ -126,11 +150,18 @@ void walk_rows(const Layout& layout, int threads, const Shared& shared) {
                       const Sweep sweep{by_row.order.data(), first, by_row.tasks[task + 1] - first};
                       worker.start(sweep);
                       batcher.enter(task, 0);
+                      SetAside<Worker, Shared> aside(shared, sweep);
                       for (int32_t row = 0; row < sweep.size; ++row) {
-                        const auto [begin, end] = edge_slots(layout, first + row);
+                        auto [begin, end] = edge_slots(layout, first + row);
+                        for (; end - begin > aside.kEdges; begin += aside.kEdges) {
+                          batcher.add(row, begin, begin + aside.kEdges);
+                          batcher.flush();
+                          aside.take(worker, row, row + 1);
+                        }
                         batcher.add(row, begin, end);
                       }
                       batcher.flush();
+                      aside.give_back(worker);
                       worker.finish(sweep, task, 0, sweep.size);
                     }
                   });
@@ -151,7 +182,9 @@ void walk_blocks(const Layout& layout, int threads, const Shared& shared) {
     Worker worker(shared, sweep.size);
     Batcher<Worker> batcher(layout, worker);
     worker.start(sweep);
+    SetAside<Worker, Shared> aside(shared, sweep);
     for (int64_t block = 0; block < by_block.num_blocks; ++block) {
+      if (block > 0 && block % aside.kBlocks == 0) aside.take(worker, 0, sweep.size);
       for (int64_t tile = first; tile < last; ++tile) {
         stop_if_asked();
         const ByBlock::Cell& cell = by_block.cells[tile * by_block.num_blocks + block];
@@ -164,6 +197,7 @@ void walk_blocks(const Layout& layout, int threads, const Shared& shared) {
         batcher.flush();
       }
     }
+    aside.give_back(worker);
     for (int64_t tile = first, row = 0; tile < last; ++tile, row += height) {
       worker.finish(sweep, tile, row, std::min(row + height, sweep.size));
     }
@@ -172,7 +206,8 @@ void walk_blocks(const Layout& layout, int threads, const Shared& shared) {
 
 // Shows every edge to a Worker(shared, the most rows in a sweep), which has
 //   start(sweep), then
-//   add(batch) for each batch, and
+//   add(batch) for each batch,
+//   absorb(another worker, row), which moves that worker's sums of a row into its own, and
 //   finish(sweep, tile, first row, last row) for each tile.
 template <class Worker, class Shared>
 void walk(const Layout& layout, int threads, const Shared& shared) {

@@ -185,16 +185,10 @@ class Edges {
   // Dropout's factors for the elements id * stride + offset of a mask.
   __attribute__((noinline)) void draw(int64_t seed, double chance, uint32_t stride, uint32_t offset,
                                       T* __restrict out) const {
-    const int32_t threshold = mask_threshold(chance), *const ids = batch_->edge_ids;
-    const uint32_t low = seed, high = seed >> 32;
-    const T scale = kept_scale(chance);
-    for (int edge = 0, size = batch_->size; edge < size; ++edge) {
-      const uint64_t index = uint64_t{static_cast<uint32_t>(ids[edge])} * stride + offset;
-      const int32_t hash =
-          mask_hash<uint32_t>(static_cast<uint32_t>(index) * kMaskStride + low,
-                              static_cast<uint32_t>(index >> 32) * kMaskStride + high);
-      out[edge] = hash < threshold ? 0 : scale;
-    }
+    const Mask<T> mask(seed, chance);
+    const int32_t* const ids = batch_->edge_ids;
+    for (int edge = 0, size = batch_->size; edge < size; ++edge)
+      out[edge] = mask.factor(uint64_t{static_cast<uint32_t>(ids[edge])} * stride + offset);
   }
 
   const Head<T>& head_;

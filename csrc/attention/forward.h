@@ -52,6 +52,16 @@ class Forward {
                        {{{sums_, decays_}, positive_sums_}});
   }
 
+  void absorb(const Forward& other, int64_t row) const {
+    Softmax &own = softmax_[row], more = std::exchange(other.softmax_[row], Softmax{});
+    const T peak = std::max(own.peak, more.peak);
+    const T a = exp_of_negative(splat(own.peak - peak))[0];
+    const T b = exp_of_negative(splat(more.peak - peak))[0];
+    own = {peak, a * own.sum + b * more.sum, a * own.positive_sum + b * more.positive_sum};
+    sums_.absorb(other.sums_, row, a, b);
+    if (head_.tilt) positive_sums_.absorb(other.positive_sums_, row, a, b);
+  }
+
   void finish(const Sweep& sweep, int64_t, int64_t begin, int64_t end) const {
     for (int64_t row = begin; row < end; ++row) {
       const int64_t node = sweep.node(row);

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <limits>
+#include <memory>
+#include <utility>
 
 #include "attention/api.h"
 #include "core/dispatch.h"
@@ -12,5 +14,10 @@ namespace graphfuse {
 GRAPHFUSE_DECLARE_KERNEL(attention_forward, const Layout&, const Attention&)
 GRAPHFUSE_DECLARE_KERNEL(attention_by_source, const Layout&, const Attention&)
 GRAPHFUSE_DECLARE_KERNEL(attention_by_target, const Layout&, const Attention&)
+
+// The same for many narrow heads.
+GRAPHFUSE_DECLARE_KERNEL(narrow_forward, const Layout&, const Attention&)
+GRAPHFUSE_DECLARE_KERNEL(narrow_by_source, const Layout&, const Attention&)
+GRAPHFUSE_DECLARE_KERNEL(narrow_by_target, const Layout&, const Attention&)
 
 }  // namespace graphfuse

@@ -21,6 +21,12 @@ class Padded {
     for_each_vector<T>(width,
                        [=](int64_t at, auto lanes) { store(to + at, load(from + at, lanes)); });
   }
+  // Sets a row to own * itself + theirs * that of `other`, and clears the latter.
+  void absorb(const Padded& other, int64_t row, T own = 1, T theirs = 1) const {
+    T *const to = (*this)[row], *const from = other[row];
+    for (int64_t at = 0; at < stride_; ++at)
+      to[at] = own * to[at] + theirs * std::exchange(from[at], 0);
+  }
 
  private:
   int64_t stride_;
@@ -208,6 +214,26 @@ template <class T>
 GRAPHFUSE_INLINE void add_to(double* sums, const T* row, int64_t width) {
   for (int64_t column = 0; column < width; ++column) sums[column] += row[column];
 }
+
+// `count` sums over all edges, which each tile takes for itself.
+class TileSums {
+ public:
+  TileSums(const Layout& layout, int64_t count)
+      : tiles_(count_tiles(layout)), count_(count), sums_((1 + tiles_) * count) {
+    std::fill_n(sums_.data(), (1 + tiles_) * count, 0.0);
+  }
+
+  double* by_tile() const { return sums_.data() + count_; }
+  const double* add_up() const {
+    for (int64_t tile = 0; tile < tiles_; ++tile)
+      add_to(sums_.data(), by_tile() + tile * count_, count_);
+    return sums_.data();
+  }
+
+ private:
+  int64_t tiles_, count_;
+  Buffer<double> sums_;  // the totals, and then a row for each tile
+};
 
 constexpr int kProductRows = 8;
 

@@ -23,4 +23,24 @@ inline int32_t mask_threshold(double p) {
 
 inline double kept_scale(double p) { return p < 1 ? 1 / (1 - p) : 0; }
 
+// The mask for elements that lie anywhere. A loop over `factor` can be vectorised.
+template <class T>
+class Mask {
+ public:
+  GRAPHFUSE_INLINE Mask(int64_t seed, double p)
+      : low_(seed), high_(seed >> 32), threshold_(mask_threshold(p)), scale_(kept_scale(p)) {}
+
+  GRAPHFUSE_INLINE T factor(uint64_t index) const {
+    const int32_t hash =
+        mask_hash<uint32_t>(static_cast<uint32_t>(index) * kMaskStride + low_,
+                            static_cast<uint32_t>(index >> 32) * kMaskStride + high_);
+    return hash < threshold_ ? 0 : scale_;
+  }
+
+ private:
+  uint32_t low_, high_;
+  int32_t threshold_;
+  T scale_;
+};
+
 }  // namespace graphfuse::GRAPHFUSE_ISA

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from attention_cases import block, check, each_kind, run, tensors
+from attention_cases import block, caller, check, each_kind, run, tensors
 
 import graphfuse as gf
+from support import check_against_reference
 
 pytestmark = pytest.mark.usefixtures("cpp")
 CPP = "graphfuse._ops.attention.cpp"
@@ -43,11 +44,44 @@ def test_every_tail(isa, kind):
 
 
 @each_kind
-@pytest.mark.parametrize("term", [None, 2])
-def test_bits_do_not_depend_on_the_thread_count(layout, set_threads, kind, term):
+@pytest.mark.parametrize(
+    ("heads", "width", "term", "dtype"),
+    [
+        (64, 1, None, torch.float32),
+        (19, 3, "raw", torch.float64),
+        (16, 4, None, torch.float32),
+        (21, 2, 5, torch.float32),
+    ],
+    ids=str,
+)
+def test_many_narrow_heads(isa, layout, kind, heads, width, term, dtype):
+    """All of a node's heads make one row, since so few columns can cancel entirely."""
+    size = (100, 150) if dtype == torch.float32 else (300, 60)
+    edges = with_hubs(size, 3000)
+    inputs = tensors(kind, edges, heads, width, term, size, dtype)
+    call = caller(kind, edges, **EVERYTHING if term else {})
+
+    def on_rows(api, *rows):
+        return call(api, *map(torch.Tensor.view_as, rows, inputs)).flatten(1)
+
+    check_against_reference(on_rows, *(x.flatten(1) for x in inputs))
+
+
+@each_kind
+@pytest.mark.parametrize("shape", [(1, 3), (4, 1)], ids=["wide", "narrow"])
+def test_a_row_whose_sums_are_set_aside(layout, kind, shape):
+    size = (4000, 100)
+    edges = with_hubs(size, 280_000)
+    inputs = tensors(kind, edges, *shape, None, size, torch.float64)
+    check(kind, edges, inputs)
+
+
+@each_kind
+@pytest.mark.parametrize(("heads", "width", "term"), [(2, 16, None), (2, 16, 2), (20, 2, 2)])
+def test_bits_do_not_depend_on_the_thread_count(layout, set_threads, kind, heads, width, term):
     size, results = (6000, 6000), []
     edges = with_hubs(size, 40_000)
-    inputs = tensors(kind, edges, 2, 16, term, size)
+    inputs = tensors(kind, edges, heads, width, term, size)
     for threads in (1, 2, 5):
         set_threads(threads)
         results.append(run(gf, kind, edges.clone(), inputs, dropout=0.2))

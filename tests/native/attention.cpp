@@ -91,6 +91,7 @@ class Problem {
     Attention attention{};
     attention.kind = kind_, attention.heads = kHeads, attention.factor = kFactor;
     attention.edge_features = has_extras_ * kFeatures, attention.streams = true;
+    attention.is_narrow = context_.width <= kWidestNarrowHead && draw_below(2);
     attention.dropout = kP, attention.seed = has_extras_ ? &kSeed : nullptr;
     attention.inputs = all(x), attention.gradients = all(d), attention.out = out.data();
     attention.kept_out = kept.data(), attention.stats = stats.data(), attention.tilt = tilt.data();

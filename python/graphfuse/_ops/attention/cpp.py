@@ -18,13 +18,14 @@ _forward, _by_source, _by_target = (
 )
 _SEGMENT = 8  # edges per row and block that repay the steps that each such segment takes
 _LAST_LEVEL_BYTES = 32 << 20
+_WIDEST_NARROW_HEAD = 4  # as in csrc/attention/api.h
 
 
 class _Attention(ctypes.Structure):
     """`Attention` of csrc/attention/api.h."""
 
     _fields_ = (
-        ("integers", ctypes.c_int64 * 4),
+        ("integers", ctypes.c_int64 * 5),
         ("numbers", ctypes.c_double * 3),
         ("tensors", ctypes.c_void_p * 19),
     )
@@ -40,6 +41,11 @@ def block_rows(size: Size, num_edges: int, row_bytes: int) -> int:
     return rows if blocks > 2 and num_edges >= _SEGMENT * blocks * size[1] else 0
 
 
+def is_narrow(heads: int, width: int) -> bool:
+    """Whether the lanes of a vector should be heads, and not one head's columns."""
+    return width <= _WIDEST_NARROW_HEAD and heads >= 4 * width
+
+
 def _run(
     kernel: Callable[..., None],
     adjacency: Adjacency,
@@ -53,14 +59,17 @@ def _run(
     (value, *_, edge_attr, edge_proj), (_, heads, width) = inputs, inputs.value.shape
     kind, factor, p, seed, edge_p, edge_seed = settings
     size = structure.size[::-1] if transposed else structure.size
+    narrow = is_narrow(heads, width)
+    column_bytes = 64 if narrow else value.element_size()  # a vector of heads, or one number
     # A power of two, so that layers of similar widths share their layouts.
-    row_bytes = max(128, 1 << (width * value.element_size() - 1).bit_length())
+    row_bytes = max(128, 1 << (width * column_bytes - 1).bit_length())
     options = block_rows(size, structure.edges.shape[1], row_bytes), 0, False
     needs_ids = any(x is not None for x in (seed, edge_seed, edge_attr, results[1]))
     layout = layout_of(structure, transposed, options, needs_ids, heads)
 
     streams = size[1] * heads * width * value.element_size() >= _LAST_LEVEL_BYTES
-    integers = KINDS.index(kind), heads, 0 if edge_proj is None else len(edge_proj), streams
+    features = 0 if edge_proj is None else len(edge_proj)
+    integers = KINDS.index(kind), heads, features, streams, narrow
     tensors = seed, edge_seed, *inputs, *(kept or [None] * 3), *results, *(gradients or ())
     attention = _Attention(integers, (factor, p, edge_p), tuple(map(cpp.address, tensors)))
     kernel((size[1], width), value.dtype, layout, attention)

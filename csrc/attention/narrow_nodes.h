@@ -1,0 +1,174 @@
+// The nodes of many narrow heads, where the lanes of a vector are heads.
+//
+// One such head would leave most lanes idle, and each would pay for the whole walk. So a pass takes
+// a block of kLanes heads at a time, and holds a vector for each of a head's columns.
+#pragma once
+
+#include "attention/steps.h"
+
+namespace graphfuse::GRAPHFUSE_ISA::narrow_heads {
+
+// A block of heads of a [rows, heads, width] tensor, which may be null.
+template <class T>
+class BlockOf {
+ public:
+  BlockOf(void* tensor, const Attention& attention, int64_t first_head, int width)
+      : data_(tensor ? static_cast<T*>(tensor) + first_head * width : nullptr),
+        stride_(attention.heads * width),
+        width_(width),
+        heads_(std::min<int64_t>(kLanes<T>, attention.heads - first_head)) {}
+
+  explicit operator bool() const { return data_; }
+
+  // For a width of 1. Here and in `read`, lanes past the last head are zero.
+  GRAPHFUSE_INLINE Vec<T> get(int64_t row) const {
+    const T* const from = data_ + row * stride_;
+    return heads_ == kLanes<T> ? load(from) : load(from, heads_);
+  }
+  GRAPHFUSE_INLINE void set(int64_t row, Vec<T> x) const {
+    T* const to = data_ + row * stride_;
+    heads_ == kLanes<T> ? store(to, x) : store(to, x, heads_);
+  }
+
+  GRAPHFUSE_INLINE void read(int64_t row, Vec<T>* columns) const {
+    const T* const from = data_ + row * stride_;
+    if (width_ == 1) {
+      columns[0] = get(row);
+      return;
+    }
+    std::fill_n(columns, width_, Vec<T>{});
+    for (int c = 0; c < width_; ++c) {
+      T* const lanes = reinterpret_cast<T*>(columns + c);
+      for (int head = 0; head < heads_; ++head) lanes[head] = from[head * width_ + c];
+    }
+  }
+
+  GRAPHFUSE_INLINE void write(int64_t row, const Vec<T>* columns) const {
+    T* const to = data_ + row * stride_;
+    if (width_ == 1) return set(row, columns[0]);
+    for (int c = 0; c < width_; ++c) {
+      const T* const lanes = reinterpret_cast<const T*>(columns + c);
+      for (int head = 0; head < heads_; ++head) to[head * width_ + c] = lanes[head];
+    }
+  }
+
+ private:
+  T* data_;
+  int64_t stride_;
+  int width_, heads_;
+};
+
+// A matrix of vectors.
+template <class T>
+class Records {
+ public:
+  Records(int64_t rows, int length) : length_(length), data_(rows * length * kLanes<T>) {}
+
+  int length() const { return length_; }
+  GRAPHFUSE_INLINE Vec<T>* operator[](int64_t row) const {
+    return reinterpret_cast<Vec<T>*>(data_.data()) + row * length_;
+  }
+  void clear(int64_t begin, int64_t end) const {
+    std::fill((*this)[begin], (*this)[end], Vec<T>{});
+  }
+
+ private:
+  int length_;
+  Buffer<T> data_;
+};
+
+// One block of heads of all the caller's tensors.
+template <class T>
+struct Block {
+  using V = Vec<T>;
+  struct Inputs {
+    BlockOf<T> value, source, target, att, edge_attr, edge_proj;
+  };
+
+  Block(const Attention& attention, int64_t first_head, int width)
+      : attention(attention),
+        kind(attention.kind),
+        first_head(first_head),
+        width(width),
+        score_width(kind == AttentionKind::kGat ? 1 : width),
+        key_at(kind == AttentionKind::kGatv2 ? 0 : width),
+        features(attention.inputs.edge_proj ? attention.edge_features : 0),
+        factor(attention.factor),
+        x(of(attention.inputs)),
+        d(of(attention.gradients)),
+        out(of(attention.out, width)),
+        scores(of(attention.scores, 1)),
+        kept_out(of(attention.kept_out, width)),
+        stats(of(attention.stats, 2)),
+        tilt(of(attention.tilt, width)),
+        proj(features, score_width) {
+    if (x.att) x.att.read(0, att);
+    for (int64_t f = 0; f < features; ++f) x.edge_proj.read(f, proj[f]);
+  }
+
+  // A source's record is its value, and from `key_at` on its operand in the score.
+  int source_length() const { return key_at + score_width; }
+  void pack_source(int64_t node, V* record) const {
+    x.value.read(node, record);
+    if (x.source) x.source.read(node, record + key_at);
+  }
+
+  // A target's record is its operand. For backward, g follows it, and then these.
+  enum Number { kPeak, kInverse, kDelta, kNumbers };
+  int target_length() const { return score_width + width + kNumbers; }
+
+  // Given `tilt`, it also writes the gradient in `target`, while g is at hand.
+  void pack_target(int64_t node, V* record) const {
+    V *const g = record + score_width, *const numbers = g + width, kept[kWidestNarrowHead];
+    x.target.read(node, record);
+    out.read(node, g);
+    stats.read(node, numbers);
+    kept_out.read(node, kept);
+    numbers[kDelta] = dot(g, kept);
+    if (!tilt) return;
+    tilt.read(node, kept);
+    d.target.set(node, dot(g, kept));
+  }
+
+  GRAPHFUSE_INLINE V dot(const V* a, const V* b) const {
+    V sum{};
+    for (int c = 0; c < width; ++c) sum = mul_add(a[c], b[c], sum);
+    return sum;
+  }
+
+  const Attention& attention;
+  const AttentionKind kind;
+  const int64_t first_head;
+  const int width, score_width, key_at;
+  const int64_t features;
+  const T factor;
+  const Inputs x, d;  // the inputs, and the gradients in them
+  const BlockOf<T> out, scores, kept_out, stats, tilt;
+  const Records<T> proj;
+  V att[kWidestNarrowHead] = {};
+
+ private:
+  BlockOf<T> of(void* tensor, int columns) const {
+    return {tensor, attention, first_head, columns};
+  }
+  Inputs of(const AttentionInputs& all) const {
+    return {of(all.value, width), of(all.source, score_width),    of(all.target, score_width),
+            of(all.att, width),   of(all.edge_attr, score_width), of(all.edge_proj, score_width)};
+  }
+};
+
+// What the workers of a pass share: a block, and the records at the far end of the edges.
+template <class T>
+struct Pass {
+  const Block<T>& block;
+  const Records<T>& far;
+  double* tile_sums;  // for backward by target
+
+  // The far end of an edge of the batch. It asks for that of a later edge too.
+  GRAPHFUSE_INLINE const Vec<T>* gather(const Batch& batch, int edge) const {
+    prefetch(far[batch.columns[edge + kAhead / 4]], far.length() * kVectorBytes);
+    return far[batch.columns[edge]];
+  }
+};
+
+}  // namespace graphfuse::GRAPHFUSE_ISA::narrow_heads
