@@ -1,7 +1,9 @@
 """How each stored thing is used: by write_files.py then, and by the tests now."""
 
 import json
+import os
 import pickle
+import shutil
 from pathlib import Path
 
 import torch
@@ -11,6 +13,7 @@ import graphfuse as gf
 import graphfuse.metrics
 import graphfuse.models
 import graphfuse.pyg
+from support import assert_close
 
 FILES = Path(__file__).with_name("files")
 N, D = 7, 3
@@ -50,12 +53,23 @@ def unpickle(name):
     path = FILES / name
     if path.suffix == ".pkl":
         return pickle.loads(path.read_bytes())
-    return torch.load(path, weights_only=not name.startswith(("modules/", "models/")))
+    return torch.load(path, weights_only=path.parent.name not in ("modules", "models"))
 
 
-def expected(name):
-    values = json.loads((FILES / "expected.json").read_text())[name]
-    return {what: torch.tensor(value, dtype=torch.float64) for what, value in values.items()}
+def check(results, name, folder=FILES):
+    for what, value in json.loads((folder / "expected.json").read_text())[name].items():
+        expected = torch.tensor(value, dtype=torch.float64)
+        assert_close(results[what], expected, torch.float64, what=what)
+
+
+def restore_ogb_cache(root):
+    """The cache knows the raw files by size and time. These hold zeros, so only it can serve."""
+    folder = Path(root, "ogbn_arxiv")
+    for name, stamp in json.loads((FILES / "ogb_raw_files.json").read_text()).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(bytes(stamp["size"]))
+        os.utime(folder / name, (stamp["mtime"],) * 2)
+    shutil.copy(FILES / "ogb_cache.saved", folder / "graphfuse-v1.npz")
 
 
 # Graphs
@@ -64,7 +78,7 @@ GRAPHS = {
     "unweighted.pkl": lambda: gf.Graph(EDGES, num_nodes=N),
     "weighted.pkl": lambda: gf.Graph(EDGES, weights().detach().float(), num_nodes=N),
     "rw_without_loops.saved": lambda: gf.Graph(
-        EDGES, weights(), num_nodes=N, normalization="rw", self_loops=False
+        EDGES, weights().detach(), num_nodes=N, normalization="rw", self_loops=False
     ),
     "unnormalized.saved": lambda: gf.Graph(EDGES.int(), num_nodes=N, normalization=None),
 }

@@ -2,11 +2,9 @@
 
 import io
 import json
-import os
 import pkgutil
 import re
 import runpy
-import shutil
 import sys
 import urllib.request
 import zipfile
@@ -15,15 +13,7 @@ from dataclasses import asdict
 import pytest
 import released_cases as cases
 import torch
-from released_cases import FILES
-
-from support import assert_close
-
-
-def check(results, name):
-    expected = cases.expected(name)
-    for what, value in expected.items():
-        assert_close(results[what], value, torch.float64, what=what)
+from released_cases import FILES, check
 
 
 @pytest.mark.parametrize("name", cases.GRAPHS)
@@ -80,13 +70,7 @@ def test_the_train_json_is_read():
 def test_training_from_the_ogb_cache_writes_the_same_json(tmp_path, monkeypatch):
     for name in ("matplotlib", "pandas"):
         pytest.importorskip(name)
-    folder = tmp_path / "ogbn_arxiv"
-    # The cache knows the raw files by size and time. These hold zeros, so only it can serve.
-    for name, stamp in json.loads((FILES / "ogb_raw_files.json").read_text()).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(bytes(stamp["size"]))
-        os.utime(folder / name, (stamp["mtime"],) * 2)
-    shutil.copy(FILES / "ogb_cache.saved", folder / "graphfuse-v1.npz")
+    cases.restore_ogb_cache(tmp_path)
     paths = ["--root", str(tmp_path), "--json", str(tmp_path / "train.json")]
     monkeypatch.setattr(sys, "argv", ["graphfuse", *cases.TRAIN.split(), *paths])
     monkeypatch.delattr(urllib.request, "urlopen")

@@ -1,6 +1,6 @@
 """Writes files/ with whichever graphfuse is importable. Those committed come from commit 3de2e1c.
 
-    PYTHONPATH=<a built clone of the release>/python python tests/released/write_files.py
+    PYTHONPATH=<a built clone of the release>/python:tests python tests/released/write_files.py
 
 Never write them again to make a test pass: users hold files like these. A later release adds its
 own beside them.
@@ -200,14 +200,18 @@ def rounded(value):
     return [*map(rounded, value)] if isinstance(value, list) else float(f"{value:.14g}")
 
 
+def write_expected(folder, results_by_name):
+    lines = []
+    for name, results in results_by_name:
+        values = {what: rounded(value.tolist()) for what, value in results.items()}
+        lines.append(f'"{name}":{json.dumps(values, separators=(",", ":"))}')
+    (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def main():
     FILES.mkdir()
     torch.manual_seed(0)
-    lines = []
-    for name, results in [*write_pickles(), *write_programs()]:
-        values = {what: rounded(value.tolist()) for what, value in results.items()}
-        lines.append(f'"{name}":{json.dumps(values, separators=(",", ":"))}')
-    (FILES / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write_expected(FILES, [*write_pickles(), *write_programs()])
     write_training()
 
 
