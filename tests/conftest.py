@@ -3,11 +3,13 @@ import os
 import pytest
 import torch
 
+# torch 2.8 refuses a matrix product under deterministic algorithms without this.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are imported
 
 import graphfuse as gf
-from graphfuse import _advice, _backends
+from graphfuse import _backends
 from graphfuse._ops.propagate import cpp_plan
 from interpreter_speed import patch_once_for_each_launch
 from support import poison_allocations
@@ -83,7 +85,6 @@ def force_plan(monkeypatch, cpp):
 @pytest.fixture(autouse=True)
 def _fresh_start():
     torch.manual_seed(0)
-    _advice._by_line.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +106,5 @@ def _whole_graphs_need_torch_2_11(request, monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     if item.get_closest_marker("old_torch") and torch.__version__ >= "2.11":
         pytest.skip("is about a torch before 2.11")

@@ -126,7 +126,7 @@ def test_fused_equals_reference(backend, device):
         steps = {"K": pick(0, 1, 2, 3, 6), "batch": batch, **mix}
         coefficients = [pick(0, 1, -0.5) for _ in range(steps["K"])] + [0.7]
         calls = {
-            "resnorm": lambda api, x: api.resnorm(x, batch, **norm),
+            "resnorm": lambda api, x: api.resnorm(x, batch, node_dim=-2, **norm),
             "propagate": lambda api, x: api.propagate(x, fused, coefficients),
             "step": lambda api, x: api.gcn_plus_step(x, x.flip(-1), fused, **mix),
             "gcn_plus": lambda api, x: api.gcn_plus(x, fused, **steps),

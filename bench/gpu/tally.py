@@ -1,6 +1,8 @@
 """Counting what a call asks of a GPU, on CPU tensors and without running a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -8,9 +10,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import graphfuse as gf
-from graphfuse import _backends, _checks
+from graphfuse import _backends
 from graphfuse_triton.core import runtime
 from graphfuse_triton.core.config import CUDA
+
+from . import stand_in
 
 # Views and allocations, which give the device no work.
 _FREE = (
@@ -25,39 +29,50 @@ class Launch(NamedTuple):
     arguments: dict[str, Any]
 
 
-class Tally(NamedTuple):
-    launches: list[Launch]
-    ops: list[str]  # of torch, outermost only
-    sorts: int
-    waits: int
+@dataclass
+class Tally:
+    launches: list[Launch] = field(default_factory=list)
+    ops: list[str] = field(default_factory=list)  # of torch, outermost only
+    sorts: int = 0
+    waits: int = 0
 
 
-def tally(run: Callable[[], object]) -> Tally:
-    """With a card's tuning. Checks that a GPU makes on the device are counted as it makes them."""
-    launches, lists, to_list = [], [], torch.Tensor.tolist
+@contextmanager
+def counting() -> Iterator[Tally]:
+    """Torch's ops inside the block, and its reads of values. They are filled in when it ends."""
+    counted, to_list = Tally(), torch.Tensor.tolist
 
-    def launch(kernel: Any, grid: tuple[int, int], device: Any, **arguments: Any) -> None:
-        launches.append(Launch(grid, arguments))
-
-    def require(holds: torch.Tensor, message: str, *, wait: bool = False) -> None:
-        verdict = holds.all()
-        if wait:
-            bool(verdict)
+    def read(x: torch.Tensor) -> object:
+        counted.waits += 1
+        return to_list(x)
 
     with (
-        patch.object(runtime, "launch", launch),
-        patch.object(_backends, "why_not", lambda *_: None),
-        patch.object(_checks, "require", require),
-        patch.object(torch.Tensor, "tolist", lambda x: lists.append(x) or to_list(x)),
-        runtime.use_tuning(CUDA),
-        gf.use_backend("triton"),
+        patch.object(torch.Tensor, "tolist", read),
         profile(activities=[ProfilerActivity.CPU]) as profiled,
     ):
-        run()
+        yield counted
     names = [event.name.removeprefix("aten::") for event in profiled.events() if _is_work(event)]
-    waits = [name for name in names if name in _READ_BACK]
-    ops = [name for name in names if name not in ("item", "is_nonzero")]
-    return Tally(launches, ops, sum("sort" in name[-4:] for name in ops), len(waits) + len(lists))
+    counted.ops = [name for name in names if name not in ("item", "is_nonzero")]
+    counted.sorts = sum(name.endswith("sort") for name in names)
+    counted.waits += sum(name in _READ_BACK for name in names)
+
+
+def tally(run: Callable[[], object], backend: str = "triton") -> Tally:
+    """On the stand-in for a card, with a card's tuning."""
+
+    def launch(kernel: Any, grid: tuple[int, int], device: Any, **arguments: Any) -> None:
+        counted.launches.append(Launch(grid, arguments))
+
+    with (
+        stand_in.active(),
+        patch.object(runtime, "launch", launch),
+        patch.object(_backends, "why_not", lambda *_: None),
+        runtime.use_tuning(CUDA),
+        gf.use_backend(backend),
+        counting() as counted,
+    ):
+        run()
+    return counted
 
 
 def _is_work(event: Any) -> bool:

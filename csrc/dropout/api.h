@@ -21,5 +21,10 @@ struct Epilogue {
 GRAPHFUSE_API Status gf_dropout(int64_t rows, int64_t width, int64_t mode, Activation activation,
                                 double p, const int64_t* seed, int64_t first, const void* x,
                                 const void* grad, void* out);
+// out = dropout(relu(in)), which also sets a bit of `passes` for each element above 0 or NaN. With
+// `is_gradient` it reads those bits instead, and out = dropout(in) where they are set, or else 0.
+GRAPHFUSE_API Status gf_rectify(int64_t rows, int64_t width, int64_t mode, double p,
+                                const int64_t* seed, int64_t is_gradient, const void* in,
+                                uint32_t* passes, void* out);
 
 }  // namespace graphfuse

@@ -8,5 +8,7 @@ namespace graphfuse {
 
 GRAPHFUSE_DECLARE_KERNEL(dropout, const Epilogue&, int64_t /*first*/, const void* /*x*/,
                          const void* /*grad*/, void* /*out*/)
+GRAPHFUSE_DECLARE_KERNEL(rectify, const Epilogue&, bool /*is_gradient*/, const void* /*in*/,
+                         uint32_t* /*passes*/, void* /*out*/)
 
 }  // namespace graphfuse

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -14,13 +13,8 @@ namespace {
 constexpr uint32_t kTaskSlots = 4096;
 constexpr int32_t kSortWindow = 256;  // rows; wider windows would undo the clustering
 
-// Very large hubs get longer pieces, so that the sum over the pieces is no longer than one of them.
-uint32_t piece_length(uint32_t degree) {
-  return std::max<uint32_t>(kPieceEdges, static_cast<uint32_t>(std::sqrt(degree)));
-}
-
 uint32_t piece_count(uint32_t degree) {
-  return degree <= kPieceEdges ? 0 : ceil_div(degree, piece_length(degree));
+  return degree <= kPieceEdges ? 0 : ceil_div(degree, kPieceEdges);
 }
 
 // Runs of equal degree make the exit of the gather loop predictable.
@@ -37,7 +31,9 @@ std::vector<uint32_t> measure(const Csr& graph, ByRow& by_row) {
   std::vector<uint32_t> first_piece(num_rows);
   for (int32_t row = 0; row < num_rows; ++row) {
     first_piece[row] = by_row.num_pieces;
-    by_row.num_pieces += piece_count(graph.degree(by_row.order[row]));
+    const int32_t count = piece_count(graph.degree(by_row.order[row]));
+    if (count > kFewPieces) by_row.large_hubs.push_back({by_row.num_pieces, count});
+    by_row.num_pieces += count;
     by_row.piece_nodes.resize(by_row.num_pieces, by_row.order[row]);
   }
   by_row.offsets = Buffer<uint32_t>(int64_t{num_rows} + by_row.num_pieces + 1);
@@ -56,10 +52,10 @@ std::vector<uint32_t> measure(const Csr& graph, ByRow& by_row) {
   for (int32_t row = 0; row < num_rows; ++row) {
     uint32_t left = graph.degree(by_row.order[row]);
     if (piece_count(left) == 0) continue;
-    for (uint32_t piece = num_rows + first_piece[row], length = piece_length(left); left > 0;
-         ++piece) {
-      offsets[piece + 1] = offsets[piece] + std::min(left, length);
-      left -= std::min(left, length);
+    for (uint32_t piece = num_rows + first_piece[row]; left > 0; ++piece) {
+      const uint32_t length = std::min<uint32_t>(left, kPieceEdges);
+      offsets[piece + 1] = offsets[piece] + length;
+      left -= length;
     }
   }
   return first_piece;

@@ -2,6 +2,7 @@
 // order that only the entries and the layout's parameters decide.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -14,6 +15,8 @@ namespace graphfuse {
 
 // Neighbours summed in one run. It bounds float32 drift, and the work that one row gives a thread.
 constexpr int32_t kPieceEdges = 512;
+// So many pieces may be added in float32 with no drift to speak of.
+constexpr int32_t kFewPieces = 32;
 // How many slots ahead a gather may prefetch.
 constexpr int32_t kMaxLookahead = 64;
 
@@ -44,12 +47,30 @@ struct ByRow {
   std::vector<int32_t> tasks;  // row boundaries, at about equal work
   int32_t num_pieces = 0;
   std::vector<int32_t> piece_nodes;  // the hub that each piece belongs to
+  struct Run {
+    int32_t first, count;
+  };
+  std::vector<Run> large_hubs;  // the pieces of each hub that has more than kFewPieces
   // The rows of the pieces, such that those with the same sources are close.
   std::vector<uint32_t> piece_order;
   // If renumbered, the hubs are the last rows, and the second phase. The first has all other rows,
   // with each piece beside the rows that it reads, so that one trip to memory serves both.
   std::vector<Job> phases[2];
 };
+
+// Adds up each large hub's pieces in float64. The first then holds the sum, and the others zero.
+template <class T>
+void merge_large_hubs(const ByRow& by_row, T* pieces, int64_t stride) {
+  std::vector<double> sums;
+  for (const auto [first, count] : by_row.large_hubs) {
+    sums.assign(stride, 0);
+    T* const head = pieces + first * stride;
+    for (T* piece = head; piece < head + count * stride; piece += stride) {
+      for (int64_t i = 0; i < stride; ++i) sums[i] += std::exchange(piece[i], T{0});
+    }
+    std::copy(sums.begin(), sums.end(), head);
+  }
+}
 
 // For dense graphs. A cell holds the edges from one block of sources, small enough to stay in
 // cache, to one tile of rows. Empty cells take room too, so there should be more edges than cells.

@@ -1,8 +1,5 @@
 #include "propagate/api.h"
 
-#include <cmath>
-
-#include "core/hash.h"
 #include "core/packed.h"
 #include "core/parallel.h"
 #include "graph/layout.h"
@@ -10,20 +7,6 @@
 
 namespace graphfuse {
 namespace {
-
-// A hash of (seed, stream, index), so that backward can draw the same mask again.
-template <class T>
-void dropout_scales(uint64_t seed, uint32_t stream, int64_t count, double p, T* out, int threads) {
-  const uint32_t low = seed, key = scramble(static_cast<uint32_t>(seed >> 32) + stream);
-  const auto threshold = static_cast<uint32_t>(std::nearbyint(p * (1 << 24)));
-  const T kept = p < 1 ? 1 / (1 - p) : 0;
-  parallel_ranges(count, kEdgesPerTask, threads, [=](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      const uint32_t bits = scramble(scramble(static_cast<uint32_t>(index) ^ low) ^ key);
-      out[index] = (bits >> 8) >= threshold ? kept : 0;
-    }
-  });
-}
 
 // A panel's rows are padded to whole vectors, and a step reads the padding too. So they get
 // narrower vectors if that saves a sixth of a row.
@@ -84,17 +67,9 @@ Status gf_edge_dots(int64_t rows, int64_t width, int64_t mode, const int32_t* ta
   });
 }
 
-Status gf_dropout_scales(int64_t rows, int64_t width, int64_t mode, int64_t seed, int64_t stream,
-                         double p, void* out) {
-  return typed(rows, width, mode, [&](const Context& context, auto as) {
-    dropout_scales(seed, stream, context.rows, p, as(out), context.threads);
-  });
-}
-
 GRAPHFUSE_PACKED(gf_step)
 GRAPHFUSE_PACKED(gf_iterate)
 GRAPHFUSE_PACKED(gf_column_sums)
 GRAPHFUSE_PACKED(gf_edge_dots)
-GRAPHFUSE_PACKED(gf_dropout_scales)
 
 }  // namespace graphfuse

@@ -44,8 +44,5 @@ GRAPHFUSE_API Status gf_column_sums(int64_t rows, int64_t width, int64_t mode, c
 GRAPHFUSE_API Status gf_edge_dots(int64_t rows, int64_t width, int64_t mode, const int32_t* targets,
                                   const int32_t* sources, int64_t size, const void* at_target,
                                   const void* at_source, void* out);
-// `rows` is the number of scales.
-GRAPHFUSE_API Status gf_dropout_scales(int64_t rows, int64_t width, int64_t mode, int64_t seed,
-                                       int64_t stream, double p, void* out);
 
 }  // namespace graphfuse

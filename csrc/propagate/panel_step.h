@@ -154,6 +154,9 @@ void step_rows(const PanelOperator<T>& op, const PanelStep<T>& step, int threads
     finisher.end_task();
   };
   for (const std::vector<ByRow::Job>& jobs : by_row.phases) {
+    if (&jobs != by_row.phases) {
+      merge_large_hubs(by_row, step.y + op.rows * Row::kStride, Row::kStride);
+    }
     parallel_for(jobs.size(), threads, [&](int64_t job) { run(jobs[job]); });
   }
 }

@@ -76,6 +76,7 @@ class RowStep {
         }
       });
     });
+    merge_large_hubs(*by_row_, presummed_.data(), context_.width);
   }
 
   // The hot loop: sum += weight * col_scale * affine(z[source]) over the slots of a row.

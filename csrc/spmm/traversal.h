@@ -55,6 +55,10 @@ class RowTraversal {
     parallel_for(by_row_.num_pieces, context_.threads, [&](int64_t piece) {
       reduce_row(context_.rows + piece, by_row_.piece_nodes[piece]);
     });
+    if constexpr (!std::is_same_v<Combine, Max<T>>) {  // a maximum's merge is exact
+      merge_large_hubs(by_row_, reinterpret_cast<T*>(pieces_.data()),
+                       matrix_.heads * vectors_ * sizeof(State) / sizeof(T));
+    }
     parallel_for(by_row_.tasks.size() - 1, context_.threads, [&](int64_t task) {
       for (int64_t row = by_row_.tasks[task], end = by_row_.tasks[task + 1]; row < end; ++row) {
         const int64_t stride = matrix_.heads * context_.width;

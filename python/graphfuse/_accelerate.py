@@ -76,9 +76,9 @@ def _report(model: nn.Module, fates: list[Fate]) -> None:
         lines += f"\n  {before}{', '.join(names[:_NAMES_SHOWN])}{more} ({kind}){after}"
 
     swapped = sum(fate.why_left is None for fate in fates)
-    has_caveats = any(fate.caveats or not fate.is_fused for fate in fates)
+    leaves_any = not all(fate.is_fused for fate in fates)
     total = f"swapped {swapped} of {len(fates)} layers"
-    level = logging.WARNING if swapped and has_caveats else logging.INFO
+    level = logging.WARNING if swapped and leaves_any else logging.INFO
     if not any(fate.is_fused for fate in fates):
         total, level = "found no layer to swap", logging.WARNING
     _log.log(level, "accelerate %s in %s%s", total, type(model).__name__, lines)

@@ -5,10 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _checks, _torch
-from ._advice import warn_once
-
-_MOST_HEADS = 20
+from . import _checks
 
 
 def checked(node_dim: Any) -> int:
@@ -36,17 +33,17 @@ def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
     return rows if rows.dim() == x.dim() else rows.reshape(x.shape)
 
 
-def warn_of_heads(x: Tensor, node_dim: int, batch: Tensor | None) -> None:
-    """Only a graph or a `batch` could tell [N, H, C] from very many graphs of a few nodes."""
-    if x.dim() == 2 or node_dim != -2 or batch is not None:
-        return
-    nodes, heads = x.shape[-3:-1]
-    if _torch.surely(heads <= _MOST_HEADS) and heads != 0 and _torch.surely(nodes > 4 * heads):
-        warn_once(
-            "x looks like a multi-head layer's [N, H, C], but by default the axis before the last "
-            "holds the nodes, so each node is normalised as a graph of its own; pass "
-            f"node_dim={x.dim() - 3} to normalise over N, or node_dim={x.dim() - 2} to keep this"
+def stated(x: Tensor, node_dim: int | None, batch: Tensor | None = None) -> int:
+    """For a call without a graph, where only `batch` could tell [N, H, C] from [B, N, D]."""
+    if node_dim is not None:
+        return node_dim
+    if isinstance(x, Tensor) and x.dim() > 2 and batch is None:
+        raise ValueError(
+            f"x has shape {list(x.shape)}, so node_dim must say which axis holds the nodes: "
+            f"node_dim={x.dim() - 3} for a multi-head layer's [N, H, C], or node_dim=-2 for "
+            "several graphs of N nodes, [B, N, D]"
         )
+    return -2
 
 
 def advice(rows: Tensor) -> str:

@@ -14,9 +14,9 @@ FEATURE_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def require(holds: Tensor, message: str, *, wait: bool = False) -> None:
-    """Check values. Unless told to wait, a GPU asserts on the device so that the host runs on."""
-    if holds.is_cuda and not wait:
+def require(holds: Tensor, message: str) -> None:
+    """Check values. A GPU asserts on the device, so that the host runs on."""
+    if holds.is_cuda:
         _torch.assert_on_device(holds.all(), message)
     elif not holds.all():
         raise ValueError(message)
@@ -58,10 +58,6 @@ def features(name: str, x: Any) -> None:
 
 def _is_dtensor(x: Tensor) -> bool:
     return type(x).__name__ == "DTensor"  # its module is slow to import, and has moved
-
-
-def finite_weights(weight: Tensor, *, wait: bool) -> None:
-    require(weight.detach().isfinite(), "edge_weight must be finite, but has NaN or Inf", wait=wait)
 
 
 def same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:

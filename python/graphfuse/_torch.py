@@ -31,7 +31,9 @@ def _private(path: str, stand_in: Any = None) -> Any:
 below_autograd = _private("_C._AutoDispatchBelowAutograd")
 assert_on_device = _private("_assert_async")
 is_graph_retained = _private("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+_backward_task = _private("_C._current_graph_task_id", lambda: -1)
 is_vmap_or_grad_active = _private("_C._are_functorch_transforms_active", lambda: False)
+core_library = _private("_C.__file__", "")
 stored_indices, stored_values = _private("Tensor._indices"), _private("Tensor._values")
 _count_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 _innermost_mode = _private("utils._python_dispatch._get_current_dispatch_mode", lambda: None)
@@ -94,15 +96,20 @@ def needs_dispatcher(inputs: Sequence[Any], tensor_positions: Sequence[int]) -> 
     return bool(is_watched or inputs[0].is_meta or is_transformed() or torch.jit.is_tracing())
 
 
-def version_of(x: Tensor) -> int | None:
-    """A count of the changes made to x in place, if it keeps one."""
-    return None if x.is_inference() else getattr(x, "_version", None)
+def may_be_optimized(x: Tensor) -> bool:
+    """Whether x is a Parameter, another leaf that needs a gradient, or a view of such a leaf."""
+    base = getattr(x, "_base", None)
+    root = x if base is None else base
+    return isinstance(x, torch.nn.Parameter) or (x.requires_grad and root.is_leaf)
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running, so that a forward pass now is a checkpoint's recomputation."""
+    return not torch.compiler.is_compiling() and _backward_task() != -1
 
 
 def stream_of(device: torch.device) -> Hashable:
-    """Equal only for work that is done in order, which that of a CUDA graph capture is not."""
-    if device.type != "cuda":
-        return None
+    """A GPU's stream. Equal only for work that is done in order, which a capture's is not."""
     return object() if torch.cuda.is_current_stream_capturing() else _raw_stream(device.index)
 
 
@@ -163,6 +170,14 @@ def hidden_from_checkpoints(function: Callable[P, T]) -> Callable[P, T]:
 def constant_when_compiled(function: Callable[P, T]) -> Callable[P, T]:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_when_compiled
+def may_recompute_anything() -> bool:
+    """Whether the code being compiled has a memory budget, under which even draws are repeated."""
+    budget = _private("_functorch.config.activation_memory_budget", 1)
+    annotations = _private("fx.traceback.current_meta", {}).get("custom", {})
+    return min(budget, annotations.get("_region_activation_memory_budget", 1)) < 1
 
 
 @constant_when_compiled

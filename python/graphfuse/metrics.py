@@ -2,8 +2,8 @@
 
 Functions that take an ``edge_index`` read it as a simple undirected graph: direction, duplicates
 and self loops are ignored. Sums over features are taken in float64, on the CPU if the device has
-none, and nothing is differentiable. As in OGB, classes may be ``[N, 1]``, and a NaN label is left
-out.
+none, and nothing is differentiable. Labels are read as ``graphfuse train`` reads them: classes may
+be ``[N, 1]`` or one-hot, and a NaN or a negative class is no label.
 """
 
 from collections.abc import Sequence
@@ -101,11 +101,11 @@ def intra_class_rate(y: Tensor, edge_index: Tensor) -> Tensor:
     >>> metrics.intra_class_rate(torch.tensor([0, 0, 1]), torch.tensor([[0, 1], [1, 2]]))
     tensor([1.0000, 0.5000, 0.0000])
     """
-    y = y[:, 0] if y.shape[1:] == (1,) else y
+    y = _classes(y)
     if y.dim() != 1:
         raise ValueError(f"y must hold one class per node, got shape {tuple(y.shape)}")
     pairs = _pairs(edge_index, len(y))
-    pairs = pairs[:, ~y.isnan()[pairs].any(0)]
+    pairs = pairs[:, (y >= 0)[pairs].all(0)]
     alike = pairs[:, y[pairs[0]] == y[pairs[1]]]
     return _degree(alike, len(y)) / _degree(pairs, len(y))
 
@@ -115,7 +115,7 @@ def accuracy(logits: Tensor, y: Tensor) -> float:
 
     Args:
         logits: [N, classes], or [N, tasks].
-        y: [N] classes, or [N, tasks] of 0 and 1.
+        y: [N] classes, or [N, tasks] of 0 and 1. Rows that are all one-hot are classes.
 
     >>> metrics.accuracy(torch.eye(2), torch.tensor([0, 0]))
     0.5
@@ -135,6 +135,10 @@ def roc_auc(logits: Tensor, y: Tensor) -> float:
     """
     if _matrix(logits, "logits").shape != y.shape:
         raise ValueError(f"logits are {tuple(logits.shape)} but y is {tuple(y.shape)}")
+    if len(strays := y[~_is_binary(y)]):
+        raise ValueError(
+            f"each label must be 0 or 1, or NaN for none, but one is {strays[0].item():g}"
+        )
     areas = []
     for scores, labels in zip(logits.detach().T, y.T, strict=True):
         positive, negative = scores[labels == 1], scores[labels == 0].sort().values
@@ -207,22 +211,26 @@ class _Answers(NamedTuple):
     @staticmethod
     def of(logits: Tensor, y: Tensor) -> "_Answers":
         nodes, columns = _matrix(logits, "logits").shape
-        if y.shape == (nodes,) or (y.shape == (nodes, 1) and columns > 1):
+        if columns > 1 and y.shape in ((nodes, 1), logits.shape):
+            y = _classes(y)
+        if y.shape == (nodes,):
             y = y.reshape(nodes, 1)
+            if y.is_floating_point() and len(strays := y[y.frac().abs() > 0]):
+                raise ValueError(f"labels must be classes, but one is {strays[0].item():g}")
             if (y >= columns).any():
                 raise ValueError(
                     f"y has a class above {columns - 1}, the last column of logits; for one "
                     "logit per binary task, give y the shape of logits"
                 )
             predicted, is_nan = logits.argmax(1, keepdim=True), logits.isnan().any(1, keepdim=True)
-        elif y.shape == logits.shape and columns > 0 and ((y == 0) | (y == 1) | y.isnan()).all():
+        elif y.shape == logits.shape and columns > 0 and _is_binary(y).all():
             predicted, is_nan = logits > 0, logits.isnan()
         else:
             raise ValueError(
                 f"for logits of shape {tuple(logits.shape)}, y must be one class per node or one 0 "
                 f"or 1 per logit; got shape {tuple(y.shape)}"
             )
-        labelled = ~y.isnan()
+        labelled = y >= 0
         return _Answers(predicted == y, labelled, is_nan & labelled)
 
     def at(self, nodes: Tensor) -> "_Answers":
@@ -238,6 +246,22 @@ class _Answers(NamedTuple):
         counts = zip(self.right.sum(0).tolist(), self.labelled.sum(0).tolist(), strict=True)
         shares = [right / labelled for right, labelled in counts if labelled]
         return sum(shares) / len(shares) if shares and not self.undefined.any() else float("nan")
+
+
+def _is_binary(y: Tensor) -> Tensor:
+    return (y == 0) | (y == 1) | y.isnan()
+
+
+def _classes(y: Tensor) -> Tensor:
+    """[N], from one column or from one-hot rows. Any other y is returned as it is."""
+    if y.dim() != 2 or y.shape[1] == 0:
+        return y
+    if y.shape[1] == 1:
+        return y[:, 0]
+    is_one_hot = _is_binary(y).all(1) & (y.sum(1) == 1)
+    if not (is_one_hot | y.isnan().all(1)).all():
+        return y
+    return (y == 1).long().argmax(1).where(is_one_hot, -1)
 
 
 def _groups(key: Tensor, answers: _Answers, members: Sequence[Tensor]) -> list[Group]:

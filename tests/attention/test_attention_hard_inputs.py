@@ -148,7 +148,7 @@ def test_second_derivatives(kind):
         ({"value": torch.ones(S, 5)}, ValueError, r"single head as \[S, 1, C\]"),
         ({"value": torch.ones(S, 3, 0)}, ValueError, "C >= 1"),
         ({"value": torch.ones(S, 3, 5).long()}, TypeError, "got torch.int64"),
-        ({"source_score": torch.ones(S, 3, 1)}, ValueError, r"source_score must .* \[23, 3\]"),
+        ({"source_score": torch.ones(S, 3, 2)}, ValueError, r"source_score must .* \[23, 3\]"),
         ({"target_score": torch.ones(T, 2)}, ValueError, r"target_score must .* \[T, 3\]"),
         ({"target_score": torch.ones(T, 3, device="meta")}, ValueError, "device"),
         ({"target_score": torch.ones(4, 3)}, ValueError, "target id 12, .* and 4 targets"),
@@ -171,22 +171,35 @@ def test_refusals(api, change, error, message):
 
 
 @each_api
-@pytest.mark.filterwarnings("error:attention")
-def test_a_stored_zero_in_a_scipy_matrix_is_no_edge_unless_it_has_attributes(api):
+def test_a_stored_zero_in_a_scipy_matrix_is_no_edge(api):
     edges, sparse = block().unique(dim=1), pytest.importorskip("scipy.sparse")
     is_edge = torch.arange(edges.shape[1]) % 3 > 0
     matrix = sparse.coo_matrix((is_edge.float().numpy(), edges.flip(0).numpy()), shape=(T, S))
-    graph, (*inputs, term) = gf.Graph(matrix), tensors("gat", edges, term="raw")
-    for given in (matrix, graph):
+    inputs = tensors("gat", edges)
+    for given in (matrix, gf.Graph(matrix)):
         assert_close(api.gat(*inputs, given), api.gat(*inputs, edges[:, is_edge]))
-    assert_close(*(api.gat(*inputs, given, edge_attr=term) for given in (graph, edges)))
 
 
-def test_what_attention_ignores_gets_a_warning():
+@each_api
+def test_scores_in_dgls_shapes(api):
     edges = block()
-    inputs, weight = tensors("gat", edges), torch.rand(E)
-    with pytest.warns(UserWarning, match="ignores the graph's weights"):
-        out = gf.gat(*inputs, gf.Graph(edges, weight, num_nodes=(S, T)))
-    assert torch.equal(out, gf.gat(*inputs, edges))
-    with pytest.warns(UserWarning, match="add any self loops"):
-        gf.gat(*tensors("gat", edges, size=(S, S)), gf.Graph(edges, num_nodes=S, self_loops=True))
+    value, *scores, term = tensors("gat", edges, term="raw")
+    in_dgl = api.gat(value, *(x[..., None] for x in scores), edges, edge_attr=term[..., None])
+    assert torch.equal(in_dgl, api.gat(value, *scores, edges, edge_attr=term))
+    assert torch.equal(
+        api.edge_softmax(term[..., None], edges)[..., 0], api.edge_softmax(term, edges)
+    )
+
+
+@each_kind
+def test_a_nan_in_a_row_that_no_edge_reads_reaches_no_other_gradient(device, kind):
+    edges = block().to(device)
+    edges = edges[:, edges[0] != 2]
+    clean = [x.to(device) for x in tensors(kind, edges)]
+    dirty = [x.clone() for x in clean]
+    dirty[2 if kind == "dot_attention" else 0][2] = torch.nan
+    results = []
+    for inputs in (clean, dirty):
+        out = getattr(gf, kind)(*(x.requires_grad_() for x in inputs), edges)
+        results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
+    assert all(map(torch.equal, *results))

@@ -61,6 +61,10 @@ def dropout_elu(p):
     return seeded(lambda api, x: api.dropout(x, 0.3, activation="elu")), p.x
 
 
+def dropout_relu(p):
+    return seeded(lambda api, x: api.dropout(x, 0.3, activation="relu")), p.x
+
+
 def dropout_leaky(p):
     return seeded(lambda api, x: api.dropout(x, 0.3, activation="leaky_relu")), p.x
 

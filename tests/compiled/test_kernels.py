@@ -12,8 +12,9 @@ import torch
 from torch import bfloat16, float16, float32, float64
 
 import graphfuse as gf
+import hub_cases
 from graphfuse_triton.dropout import elementwise, epilogue
-from support import check_against_reference, seeded
+from support import TOLERANCE, check_against_reference, seeded
 
 
 class Case(NamedTuple):
@@ -42,6 +43,7 @@ SPREAD = {
         Case(cases.node_stats, 47, bfloat16, "small graph"),
         Case(cases.whole_line, 256, float32, "small graph"),
         Case(cases.dropout_elu, 47, float32, "small graph"),
+        Case(cases.dropout_relu, 47, float32, "small graph"),
         Case(cases.spmm_min_by_head, 21, bfloat16, "large graph"),
         Case(cases.gat, 32, float32, "large graph"),
         Case(cases.dot_with_learnt_features, 50, float32, "small graph"),
@@ -57,6 +59,7 @@ SPREAD = {
         Case(cases.gcn_plus, 1, float32, "small graph"),
         Case(cases.resnorm_gelu, 128, bfloat16, "small graph"),
         Case(cases.dropout_leaky, 21, float64, "small graph"),
+        Case(cases.dropout_relu, 21, bfloat16, "small graph"),
         Case(cases.spmm_mean, 40, float32, "small graph"),
         Case(cases.gatv2_with_features, 20, bfloat16, "large graph"),
         Case(cases.gat_with_learnt_features, 8, float64, "small graph"),
@@ -128,3 +131,9 @@ def test_a_seed_by_value_gives_the_mask_of_a_seed_in_memory(monkeypatch):
         monkeypatch.setattr(elementwise, "epilogue_arguments", by_value)
         monkeypatch.setattr(epilogue, "_never_read", lambda _: torch.tensor(0))
         assert torch.equal(call(x), expected)
+
+
+@pytest.mark.parametrize("name", ["spmm", "gat"])
+def test_a_hub_of_four_million_equal_terms(name):
+    with emulator.gpu("sm_90"):
+        assert max(hub_cases.errors(hub_cases.MEANS[name])) <= TOLERANCE[float32]

@@ -1,13 +1,14 @@
 """Real graphs on the code that Triton compiles for sm_90, with a card's default tuning.
 
-Skipped unless GRAPHFUSE_TEST_DATA names a folder with Cora and ogbn-arxiv. Nothing is downloaded.
-`pytest -s` shows the figures.
+Skipped unless GRAPHFUSE_TEST_DATA names a folder with Cora, ogbn-arxiv and tolokers. Nothing is
+downloaded. `pytest -s` shows the figures.
 """
 
 import os
 from pathlib import Path
 
 import emulator
+import numpy as np
 import pytest
 import torch
 
@@ -104,3 +105,30 @@ def test_forward_and_backward_match_float64_on_ogbn_arxiv(arxiv, width, K):
         worst = (actual - expected).abs().max() / expected.abs().max()
         print(f"{what}: RMS error {relative_error(actual, expected):.2g}, worst {worst:.2g}")
         assert_close(actual, expected, what=what)
+
+
+def test_gat_matches_float64_on_tolokers():
+    with np.load(root_of("tolokers/tolokers.npz", DATA) / "tolokers" / "tolokers.npz") as file:
+        edges = to_undirected(torch.from_numpy(file["edges"].T))
+    assert edges.shape == (2, 1_038_000)
+    torch.manual_seed(0)
+    (value, grad), scores = torch.randn(2, 11_758, 4, 16), torch.randn(2, 11_758, 4)
+
+    def results(api, dtype):
+        inputs = [x.to(dtype).requires_grad_() for x in (value, *scores)]
+        out = api.gat(*inputs, edges)
+        return out.detach(), *torch.autograd.grad(out, inputs, grad.to(dtype))
+
+    exact = results(gf.reference, torch.float64)
+    with emulator.gpu("sm_90") as gpu:
+        ours = results(gf, torch.float32)
+    print(f"\n{launches(gpu)}")
+
+    assert launches(gpu)["attention_kernel"] == 2  # the pieces of the hubs, and the rows
+    names = "output", "d value", "d source_score", "d target_score"
+    for what, actual, expected in zip(names, ours, exact, strict=True):
+        print(f"{what}: RMS error {relative_error(actual, expected):.2g}")
+        # A target whose edges all share a slope has no gradient in its score, only rounding.
+        assert_close(
+            *(x.view(1, -1) if "target" in what else x for x in (actual, expected)), what=what
+        )

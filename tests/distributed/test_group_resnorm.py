@@ -33,8 +33,8 @@ def check(group, boundaries, x, **options):
 def run_plain(group, boundaries):
     for dtype in DTYPES:
         check(group, boundaries, features(N, 7, dtype=dtype))
-    check(group, boundaries, features(2, 3, N, 7))
-    check(group, boundaries, features(0, N, 7))
+    check(group, boundaries, features(2, 3, N, 7), node_dim=-2)
+    check(group, boundaries, features(0, N, 7), node_dim=-2)
     check(group, boundaries, features(N, 7), e=0.5, gamma=0.0, shift=False)
     check(group, boundaries, features(N, 7), eps=0.0)
 
@@ -59,7 +59,7 @@ def run_dropout(group):
     """Returns the masks, which ranks with the same rows and the same seed must not share."""
     x, grad = features(N, 7, dtype=torch.float64).requires_grad_(), torch.randn(N, 7).double()
     fused = seeded(gf.FusedResNorm(process_group=group, activation="elu", dropout=0.5))(x)
-    apart = seeded(gf.reference.dropout)(gf.FusedResNorm(process_group=group)(x), activation="elu")
+    apart = nn.functional.elu(gf.FusedResNorm(process_group=group)(x)) * (fused != 0) * 2
     assert_close(fused, apart)
     assert_close(*(torch.autograd.grad(out, x, grad)[0] for out in (fused, apart)))
     return (fused == 0).flatten().tolist()
@@ -69,6 +69,21 @@ def run_dropout(group):
 def test_activation_and_dropout_with_a_mask_for_each_rank(pool, backend):
     masks = torch.tensor(pool.run(3, run_dropout, backend=backend)).float()
     assert (masks.corrcoef() - torch.eye(3)).abs().max() < 0.35
+
+
+def run_replicated(group):
+    x, edges = features(N, 7), random_edges(N, 90)
+    layers = (
+        gf.FusedDropout(),
+        gf.FusedResNorm(dropout=0.5),
+        lambda x: gf.FusedGCNPlus(1, dropout=0.5)(x, edges),
+    )
+    return [seeded(layer)(x).tolist() for layer in layers]
+
+
+def test_ranks_with_one_seed_draw_one_mask_unless_a_call_spans_them(pool):
+    first, second = pool.run(2, run_replicated)
+    assert first == second
 
 
 def run_nan(group):

@@ -27,7 +27,6 @@ BAD_BUILDS = {
     "float ids": ({"adjacency": RING.float()}, TypeError, "int32 or int64"),
     "no edges object": ({"adjacency": None}, TypeError, "got NoneType"),
     "short weights": ({"edge_weight": ONES[1:]}, ValueError, "one value for each edge"),
-    "NaN weight": ({"edge_weight": ONES * torch.nan}, ValueError, "must be finite"),
     "no weights": ({"edge_weight": None}, ValueError, r"ranks \[1\] lack it"),
     "learnt weights": ({"edge_weight": ONES.clone().requires_grad_()}, ValueError, "no gradient"),
     # Found only by the node's owner, rank 2, after the edges have moved.
@@ -60,6 +59,15 @@ def pool():
         yield pool
 
 
+def build(**options):
+    """Each rank gives the whole ring, and an edge of weight 0 that makes its part distinct."""
+    given = GOOD | options
+    if given["adjacency"] is RING and given["edge_weight"] is not None:
+        given["adjacency"] = torch.cat([RING, torch.tensor([[dist.get_rank()], [5]])], 1)
+        given["edge_weight"] = torch.cat([given["edge_weight"], torch.zeros(1)])
+    return ShardedGraph(**given)
+
+
 def assert_still_in_step(graph):
     ones = torch.ones(3, 4)
     torch.testing.assert_close(gf.propagate(ones, graph), ones)
@@ -68,8 +76,8 @@ def assert_still_in_step(graph):
 def run_bad_build(group, name):
     change, kind, message = BAD_BUILDS[name]
     with pytest.raises(kind, match=message):
-        ShardedGraph(**(GOOD | change if group.rank() == 1 else GOOD))
-    assert_still_in_step(ShardedGraph(**GOOD))
+        build(**change if group.rank() == 1 else {})
+    assert_still_in_step(build())
 
 
 @pytest.mark.parametrize("name", BAD_BUILDS)
@@ -77,14 +85,24 @@ def test_bad_input_on_one_rank_raises_on_all(pool, name):
     pool.run(3, run_bad_build, name)
 
 
+def run_whole_graph_on_every_rank(group):
+    with pytest.raises(ValueError, match="gave the same edges, which would count twice"):
+        ShardedGraph(RING[:, torch.arange(9).roll(group.rank())])
+    assert_still_in_step(build())
+
+
+def test_the_whole_graph_on_every_rank_is_refused(pool):
+    pool.run(3, run_whole_graph_on_every_rank)
+
+
 def run_stray_id(group):
     """Rank 0 has every edge but the one with the largest id."""
-    far = torch.tensor([[0], [50]])
+    far = torch.tensor([[group.rank()], [50]])
     with mock.patch.multiple(formats, _INFERRED_NODES=10, _INFERRED_NODES_PER_EDGE=10):
         assert ShardedGraph(RING if group.rank() == 0 else far).num_nodes == 51
         with pytest.raises(ValueError, match="id 500, but with 11 edges"):
             ShardedGraph(RING if group.rank() == 0 else far * 10)
-    assert_still_in_step(ShardedGraph(**GOOD))
+    assert_still_in_step(build())
 
 
 def test_the_limit_on_ids_counts_the_edges_of_all_ranks(pool):
@@ -93,7 +111,7 @@ def test_the_limit_on_ids_counts_the_edges_of_all_ranks(pool):
 
 def run_bad_call(group, name):
     change, message = BAD_CALLS[name]
-    good = {"h": torch.ones(3, 4), "graph": ShardedGraph(**GOOD), "K": 2}
+    good = {"h": torch.ones(3, 4), "graph": build(), "K": 2}
     with pytest.raises(ValueError, match=message):
         gf.gcn_plus(**(good | change if group.rank() == 1 else good))
     assert_still_in_step(good["graph"])
@@ -105,7 +123,7 @@ def test_call_that_is_wrong_on_one_rank_raises_on_all(pool, name):
 
 
 def run_bad_spmm(group):
-    good = {"adjacency": ShardedGraph(**GOOD), "x": torch.ones(3, 2, 4), "reduce": "mean"}
+    good = {"adjacency": build(), "x": torch.ones(3, 2, 4), "reduce": "mean"}
     for change, message in [
         ({"reduce": "max"}, "takes reduce='sum' or 'mean'"),
         ({"reduce": "sum"}, "reduce must be the same"),
@@ -115,7 +133,7 @@ def run_bad_spmm(group):
     ]:
         with pytest.raises(ValueError, match=message):
             gf.spmm(**(good | change if group.rank() == 1 else good))
-    torch.testing.assert_close(gf.spmm(**good), good["x"])
+    assert_still_in_step(good["adjacency"])
 
 
 def test_spmm_that_is_wrong_on_one_rank_raises_on_all(pool):
@@ -123,7 +141,7 @@ def test_spmm_that_is_wrong_on_one_rank_raises_on_all(pool):
 
 
 def run_light_node(group):
-    graph = ShardedGraph(**GOOD | {"edge_weight": ONES.where(RING[1] != 7, 0.1)}, self_loops=False)
+    graph = build(edge_weight=ONES.where(RING[1] != 7, 0.1), self_loops=False)
     with pytest.raises(ValueError, match=r"smallest positive degree, 0\.3,"):
         gf.gcn_plus(torch.ones(3, 4), graph, K=2, repulsion=0.5)
     assert gf.gcn_plus(torch.ones(3, 4), graph, K=2, repulsion=0.25).isfinite().all()
@@ -134,7 +152,7 @@ def test_repulsion_is_bounded_by_the_smallest_degree_on_any_rank(pool):
 
 
 def run_refusals(group):
-    graph, x = ShardedGraph(**GOOD), torch.randn(3, 4, requires_grad=True)
+    graph, x = build(), torch.randn(3, 4, requires_grad=True)
     norm = gf.FusedResNorm(process_group=group)
     with pytest.raises(ValueError, match="dropout of edges is not supported"):
         gf.FusedGCNPlus(2, dropout=0.5)(x, graph)
@@ -143,7 +161,7 @@ def run_refusals(group):
     with pytest.raises(ValueError, match="needs D >= 2"):
         gf.gcn_plus_resnorm(x[:, :1], graph, K=2, every_step=True)
     with pytest.raises(ValueError, match="must be 0 with normalization=None"):
-        gf.gcn_plus(x, ShardedGraph(**GOOD, normalization=None), K=2, repulsion=0.1)
+        gf.gcn_plus(x, build(normalization=None), K=2, repulsion=0.1)
     with pytest.raises(ValueError, match="batch asks for statistics per graph"):
         norm(x, torch.zeros(3, dtype=torch.int64))
     with pytest.raises(ValueError, match="needs a ShardedGraph"):
@@ -163,7 +181,7 @@ def test_what_is_not_supported_is_refused(pool):
 
 
 def run_two_groups(group):
-    graph = ShardedGraph(RING, process_group=group)
+    graph = ShardedGraph(RING[:, group.rank() :: group.size()], process_group=group)
     module = gf.FusedGCNPlus(2, norm=gf.FusedResNorm(process_group=dist.group.WORLD))
     with pytest.raises(ValueError, match=r"ranks \[0, 1, 2\], but .* over \[1, 2\]"):
         module(torch.ones(9, 4)[graph.own_nodes], graph)
@@ -180,7 +198,7 @@ def test_needs_a_process_group():
 
 def run_with_a_lost_rank(group, dies):
     """Rank 0 is lost between forward and backward."""
-    graph = ShardedGraph(RING, process_group=group)
+    graph = ShardedGraph(RING[:, group.rank() :: group.size()], process_group=group)
     x = torch.randn(9, 4)[graph.own_nodes].requires_grad_()
     out = gf.gcn_plus(x, graph, K=2)
     dist.barrier(group)
@@ -203,7 +221,7 @@ def test_lost_rank_ends_the_others_with_an_error(size, dies):
 
 
 def run_what_it_cannot_take(group):
-    graph, x = ShardedGraph(**GOOD), torch.ones(3, 4)
+    graph, x = build(), torch.ones(3, 4)
     for message, options in [
         ("keeps its own, 'sym'", {"normalization": "rw"}),
         ("keeps its own, True", {"self_loops": False}),

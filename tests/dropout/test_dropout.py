@@ -84,7 +84,9 @@ def test_p_of_zero_and_evaluation_return_x_and_draw_nothing():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize(("activation", "saved"), [(None, [1]), ("relu", [1, 6000])])
+@pytest.mark.parametrize(
+    ("activation", "saved"), [(None, [1]), ("relu", [1, 188]), ("elu", [1, 6000])]
+)
 def test_no_mask_is_saved(activation, saved):
     x, sizes = torch.randn(100, 60, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
@@ -176,3 +178,14 @@ def test_the_module_keeps_the_strides_that_a_later_view_needs():
     out, expected = seeded(gf.FusedDropout(0.3))(x.t()), seeded(gf.dropout)(x.t(), 0.3)
     assert torch.equal(out.t().view(-1), expected.t().flatten())
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (out, expected)))
+
+
+def test_a_residual_may_be_added_in_place_after_a_relu(device):
+    """As in `z += F.dropout(F.relu(z))`."""
+
+    def call(lib, x):
+        z = x * 1
+        branch = lib.dropout(z, 0.3, activation="relu")
+        return z.add_(branch) if lib is gf else z + branch
+
+    check_against_reference(seeded(call), torch.randn(37, 47, device=device))

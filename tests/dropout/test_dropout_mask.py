@@ -145,3 +145,23 @@ def test_weak_hashes_fail(monkeypatch):
     assert "overall" in failures(drawn_by(lambda seed: mask.hashed(seed, index), 0.505), 0.5)
     monkeypatch.setattr(mask, "_MULTIPLIERS", mask._MULTIPLIERS[:1])
     assert "within a call" in failures(drawn_by(lambda seed: mask.hashed(seed, index)), 0.5)
+
+
+RING = torch.stack([torch.arange(512), torch.arange(512).roll(1)])
+# Each is linear in x, and keeps or drops each row's share of the sum.
+DRAWS = {
+    "dropout": gf.dropout,
+    "attention": lambda x: gf.gat(x[..., None], *[x.detach() * 0] * 2, RING, dropout=0.5),
+    "edges": lambda x: gf.FusedGCNPlus(2, dropout=0.5)(x, RING),
+}
+
+
+@pytest.mark.parametrize("call", DRAWS.values(), ids=DRAWS)
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+def test_backward_has_forwards_mask_under_a_memory_budget(call, budget):
+    torch.compiler.reset()
+    x = torch.rand(512, 4, dtype=torch.float64, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        total = torch.compile(lambda x: call(x), backend="aot_eager_decomp_partition")(x).sum()
+        total.backward()
+    torch.testing.assert_close((x.grad * x).sum(), total)

@@ -15,6 +15,7 @@ CALLS = {
     "resnorm with batch": lambda lib, x, graph: lib.resnorm(x, parity(x), 2),
     "resnorm with GELU": lambda lib, x, graph: lib.resnorm(x, activation="gelu"),
     "activation": lambda lib, x, graph: lib.dropout(x, 0.0, activation="elu"),
+    "ReLU": lambda lib, x, graph: lib.dropout(x, 0.0, activation="relu"),
     "step": lambda lib, x, graph: lib.gcn_plus_step(x, x.sin(), graph, repulsion=0.1),
     "gcn_plus": lambda lib, x, graph: lib.gcn_plus(x, graph, K=2, repulsion=0.1),
     "last step": lambda lib, x, graph: lib.gcn_plus_resnorm(x, graph, K=2),
@@ -23,9 +24,14 @@ CALLS = {
     "filter": lambda lib, x, graph: lib.propagate(x, graph, x[:3].sin()),
     "spmm mean": lambda lib, x, graph: lib.spmm(graph, x, "mean"),
     "spmm max": lambda lib, x, graph: lib.spmm(graph, x, "max"),
-    "attention": lambda lib, x, graph: lib.gatv2(x[:, None], x.sin()[:, None], x[:1], graph)[:, 0],
+    "attention": lambda lib, x, graph: attention(lib, x, graph),
 }
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def attention(lib, x, graph):
+    edges = graph._edges if isinstance(graph, gf.Graph) else graph  # it refuses weights
+    return lib.gatv2(x[:, None], x.sin()[:, None], x[:1], edges)[:, 0]
 
 
 def parity(x):

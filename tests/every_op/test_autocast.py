@@ -17,7 +17,7 @@ def test_autocast_changes_nothing(dtype, device):
     results = []
     for enabled in (True, False):
         with torch.autocast(device.type, torch.bfloat16, enabled):
-            graph = gf.Graph(edges, weight.float(), num_nodes=N)
+            graph = gf.Graph(edges, num_nodes=N).with_weights(weight.float())
             out = CALLS["every step"](gf, CALLS["step"](gf, gf.resnorm(x), graph), graph)
             results.append([out, *torch.autograd.grad(out, [x, weight], out.detach().cos())])
         assert out.dtype == dtype

@@ -46,7 +46,7 @@ def test_the_reference_serves_torch_func_in_the_weights():
     edges[0, -1] = N - 2
 
     def loss(weight, lib):
-        return lib.propagate(x, gf.Graph(edges, weight)).sin().sum()
+        return lib.propagate(x, gf.Graph(edges).with_weights(weight)).sin().sum()
 
     expected = torch.autograd.grad(loss(weight, gf), weight)[0]
     assert_close(torch.func.jacfwd(loss)(weight.detach(), gf.reference), expected)

@@ -11,8 +11,8 @@ from support import assert_close, check_against_reference, features, random_edge
 N = 24
 
 CALLS = {
-    "node_stats": lambda api, x, g: torch.stack(api.node_stats(x), -1),
-    "resnorm": lambda api, x, g: api.resnorm(x),
+    "node_stats": lambda api, x, g: torch.stack(api.node_stats(x, node_dim=-2), -1),
+    "resnorm": lambda api, x, g: api.resnorm(x, node_dim=-2),
     "step": lambda api, x, g: api.gcn_plus_step(x, x, g),
     "gcn_plus": lambda api, x, g: api.gcn_plus(x, g, K=2, repulsion=0.5),
     "last_step": lambda api, x, g: api.gcn_plus_resnorm(x, g, K=2),

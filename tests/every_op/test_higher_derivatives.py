@@ -25,7 +25,7 @@ def test_a_gradient_penalty_equals_the_references(device):
     edges = random_edges(N, E, device=device)
 
     def penalty(lib):
-        out = every_call(lib, x, gf.Graph(edges, weight, num_nodes=N))
+        out = every_call(lib, x, gf.Graph(edges, num_nodes=N).with_weights(weight))
         gradients = torch.autograd.grad(out.sin().sum(), [x, weight], create_graph=True)
         return sum(gradient.square().sum() for gradient in gradients)
 

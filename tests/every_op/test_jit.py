@@ -39,3 +39,11 @@ def test_a_jit_trace_does_not_freeze_the_graph():
     model, x, edges = Model(), sample(), random_edges(N, E)
     traced = torch.jit.trace(model, (x, edges))
     assert_close(traced(x, edges.flip(0)), model(x, edges.flip(0)))
+
+
+def test_a_trace_refuses_to_freeze_the_number_of_targets():
+    def block(edges, x, targets):
+        return gf.spmm(edges, x, "mean", num_targets=targets.shape[0])
+
+    with pytest.raises(RuntimeError, match="would freeze num_targets"):
+        torch.jit.trace(block, (torch.tensor([[0, 2], [0, 1]]), torch.ones(6, 2), torch.ones(4)))

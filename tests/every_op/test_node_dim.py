@@ -1,7 +1,5 @@
 """`node_dim`, and the advice to pass it."""
 
-import warnings
-
 import pytest
 import torch
 from op_cases import E, N, assert_same_with_gradients, parity
@@ -31,7 +29,7 @@ each_library = pytest.mark.parametrize("lib", [gf, gf.reference], ids=["fused", 
 def test_the_axes_after_node_dim_are_one_nodes_features(lib, call):
     for leading, node_dim in [((), 0), ((), -3), ((2,), 1)]:
         x = features(*leading, N, 3, 2, dtype=torch.float64).mT.requires_grad_()
-        expected = call(gf.reference, x.flatten(-2)).view(x.shape)
+        expected = call(gf.reference, x.flatten(-2), node_dim=-2).view(x.shape)
         assert_same_with_gradients(call(lib, x, node_dim=node_dim).relu_(), expected.relu(), [x])
 
 
@@ -52,20 +50,14 @@ def test_a_node_dim_that_leaves_no_features_is_refused(lib):
         lib.resnorm(features(N, 0, 3), node_dim=0)
 
 
-@pytest.mark.parametrize("norm", [gf.resnorm, gf.reference.resnorm, gf.FusedResNorm(4)])
-def test_a_shape_that_suggests_heads_gets_one_warning(norm):
-    with pytest.warns(UserWarning, match="node_dim=0 to normalise over N") as caught:
-        [norm(features(100, heads, 4)) for heads in (1, 8)]
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_other_shapes_and_a_named_axis_get_none():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        gf.resnorm(features(1000, 100, 2))
-        gf.resnorm(features(3, 4, 2))
-        gf.resnorm(features(3, 0, 2))
-        gf.resnorm(features(100, 4, 2), node_dim=1)
+@pytest.mark.parametrize(
+    "norm",
+    [gf.resnorm, gf.reference.resnorm, gf.node_stats, gf.reference.node_stats, gf.FusedResNorm()],
+)
+@pytest.mark.parametrize("shape", [(100, 8, 4), (3, 100, 4), (2, 3, 5, 4)], ids=str)
+def test_more_than_two_axes_need_node_dim(norm, shape):
+    with pytest.raises(ValueError, match="node_dim must say which axis holds the nodes"):
+        norm(features(*shape))
 
 
 @each_library

@@ -55,3 +55,16 @@ def test_the_file_matches_on_another_graph(dynamo, tmp_path):
     found = onnxruntime.InferenceSession(file).run(None, feed)
     for actual, expected in zip(found, model(*other), strict=True):
         assert_close(torch.from_numpy(actual), expected)
+
+
+@pytest.mark.parametrize("reduce", ["max", "min"])
+def test_an_extremum_with_fixed_shapes(reduce, tmp_path):
+    class Extremum(torch.nn.Module):
+        def forward(self, x, edges):
+            return gf.spmm(edges, x, reduce)
+
+    feed, file = {"x": features(N, D), "edges": random_edges(N, 9)}, str(tmp_path / "model.onnx")
+    options = {"dynamo": False, "input_names": list(feed), "opset_version": 18}
+    torch.onnx.export(Extremum(), tuple(feed.values()), file, **options)
+    (found,) = onnxruntime.InferenceSession(file).run(None, {k: v.numpy() for k, v in feed.items()})
+    assert_close(torch.from_numpy(found), Extremum()(**feed))

@@ -23,7 +23,7 @@ class OpCalls(TorchDispatchMode):
 
 def check_ops(call, device, **options):
     x, edges = sample(device=device), random_edges(N, E, device=device)
-    graph = gf.Graph(edges, weights(device), num_nodes=N)
+    graph = gf.Graph(edges, num_nodes=N).with_weights(weights(device))
     with OpCalls() as recorded:
         out = call(gf, x, graph)
         out.backward(torch.randn_like(out))

@@ -113,3 +113,12 @@ def test_compiled_code_follows_use_backend(cpp, monkeypatch):
             out.sum().backward()  # on the back end that forward used
         assert used == {name}
         used.clear()
+
+
+def test_coefficients_by_column_with_dynamic_shapes():
+    def run(x, edges):
+        return gf.propagate(x, edges, coefficients=terms)
+
+    x, edges, terms = sample(), random_edges(N, E), torch.nn.Parameter(torch.rand(4, D).double())
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same_with_gradients(compiled(x, edges), run(x, edges), [x, terms])

@@ -83,20 +83,16 @@ def test_every_format_means_the_same_matrix(make, weight):
 @pytest.mark.parametrize("convert", [lambda m: m, torch.Tensor.to_sparse_csr], ids=["coo", "csr"])
 def test_gradients_reach_a_matrix_s_values(convert):
     def call(api, x, w):
-        return api.propagate(x, convert(coo(w).coalesce()) if api is gf else gf.Graph(coo(w)))
+        return api.propagate(x, convert(coo(w).coalesce()) if api is gf else coo(w))
 
     check_against_reference(call, features(N, 3), WEIGHT)
 
 
-def test_a_learnable_matrix_keeps_the_order_of_its_entries():
+def test_each_duplicate_of_a_learnable_matrix_gets_its_gradient():
     weight, x = WEIGHT.clone().requires_grad_(), features(N, 3)
-    graph = gf.Graph(coo(weight))
-    expected = gf.reference.propagate(x.double(), gf.Graph(EDGES, weight, num_nodes=N))
-    assert_close(gf.propagate(x, graph.with_weights(WEIGHT)), expected)
-    found, wanted = (
-        torch.autograd.grad(y.sum(), weight)[0] for y in (gf.propagate(x, graph), expected)
-    )
-    assert_close(found, wanted)
+    results = gf.propagate(x, coo(weight)), gf.reference.propagate(x, EDGES, edge_weight=weight)
+    assert_close(*results)
+    assert_close(*(torch.autograd.grad(y.sum(), weight)[0] for y in results))
 
 
 @pytest.mark.parametrize("kind", ["Data", "EdgeIndex"])
@@ -151,8 +147,8 @@ def test_zero_degree_gives_factor_zero_and_finite_gradients(device, normalizatio
     weight = (1 + WEIGHT.to(device)).masked_fill(edges[1] < 3, 0)
 
     def call(api, x, w):
-        graph = gf.Graph(edges, w, num_nodes=N, normalization=normalization, self_loops=False)
-        out = api.gcn_plus(x, graph, K=2, repulsion=0.5)
+        graph = gf.Graph(edges, num_nodes=N, normalization=normalization, self_loops=False)
+        out = api.gcn_plus(x, graph.with_weights(w), K=2, repulsion=0.5)
         assert out.isfinite().all()
         return out
 
@@ -199,8 +195,6 @@ BAD_GRAPHS = {
     "scipy offsets": (lambda: gf.Graph(broken_scipy("csr")), "malformed"),
     "short weights": (lambda: gf.Graph(EDGES, WEIGHT[1:]), "edge_weight.*shape"),
     "short new weights": (lambda: gf.Graph(EDGES).with_weights(WEIGHT[1:]), "edge_weight.*shape"),
-    "nan weights": (lambda: gf.Graph(EDGES, WEIGHT * torch.nan), "finite"),
-    "inf new weights": (lambda: gf.Graph(EDGES).with_weights(WEIGHT / 0), "finite"),
     "weights twice": (lambda: gf.Graph(coo(WEIGHT), WEIGHT), "of its own"),
     "negative degree": (lambda: gf.Graph(EDGES, -WEIGHT), "negative degree.*normalization=None"),
     "negative degree, rw": (

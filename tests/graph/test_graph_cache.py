@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import graphfuse as gf
 from graphfuse import _torch
-from graphfuse._graph import cache, snapshots
+from graphfuse._graph import snapshots
 from support import assert_close, check_against_reference, random_edges
 from training_cases import E, N, smooth
 
@@ -125,14 +125,13 @@ def test_weights_that_are_frozen_and_learnt_in_turn(x):
     optimizer = torch.optim.Adam([weight], lr=0.2, fused=True)  # moves no version counter
     for _ in range(2):
         weight.requires_grad_(False)
-        expected = gf.reference.gcn_plus(x, gf.Graph(edges, weight, num_nodes=N), K=2)
+        expected = gf.reference.gcn_plus(x, gf.Graph(edges, weight.detach(), num_nodes=N), K=2)
         assert_close(layer(x, edges, weight), expected)
         layer(x, edges, weight.requires_grad_()).square().sum().backward()
         optimizer.step()
 
 
-def test_a_detached_parameter_beside_another_edge_index(x, device, monkeypatch):
-    monkeypatch.setattr(cache._Audit, "next_part", lambda *_: (0.0, 0.0))  # as on a GPU
+def test_a_detached_parameter_beside_another_edge_index(x, device):
     x, edges, layer = x.to(device), random_edges(N, E).to(device), gf.FusedGCNPlus(1)
     weight = torch.nn.Parameter(1 + torch.rand(E, dtype=x.dtype, device=device))
     optimizer = torch.optim.Adam([weight], lr=0.2, fused=True)
@@ -170,15 +169,29 @@ def test_an_id_that_changes_only_above_32_bits_is_seen(x):
         gf.propagate(x, edges)
 
 
-@pytest.mark.parametrize("position", [0, E // 2, E - 1])
-@pytest.mark.parametrize(("K", "calls"), [(1, 16), (16, 1)])
-def test_a_large_graph_is_compared_as_its_use_pays_for_that(x, monkeypatch, position, K, calls):
-    monkeypatch.setattr(cache, "_ALWAYS_COMPARED", 1)
-    edges = random_edges(N, E)
-    gf.gcn_plus(x, edges, K=K)
-    edges.numpy()[0, position] = (edges[0, position] + 1) % N
-    *_, last = (gf.gcn_plus(x, edges, K=K) for _ in range(calls))
-    assert torch.equal(last, gf.gcn_plus(x, edges.clone(), K=K))
+@pytest.mark.parametrize("position", [0, 200_000, -1])
+@pytest.mark.parametrize("edited", ["edges", "weights"])
+def test_one_edit_of_a_large_graph_is_seen_by_the_next_call(position, edited):
+    x, edges, weight = torch.randn(2000, 4), torch.randint(2000, (2, 400_000)), torch.rand(400_000)
+    before = gf.spmm(edges, x, edge_weight=weight)
+    (edges[0] if edited == "edges" else weight).numpy()[position] = 1999
+    after = gf.spmm(edges, x, edge_weight=weight)
+    assert torch.equal(after, gf.spmm(edges.clone(), x, edge_weight=weight.clone()))
+    assert not torch.equal(after, before)
+
+
+def test_a_batch_that_is_edited_through_numpy(x):
+    batch, x = torch.zeros(N, dtype=torch.int64), x.requires_grad_()
+    for count in (1, 2, 3):
+        batch.numpy()[:] = torch.arange(N) % count
+        assert_close(gf.resnorm(x, batch, 3), gf.reference.resnorm(x, batch, 3))
+
+
+def test_a_capture_refuses_a_sparse_matrix_that_is_cached(x, monkeypatch):
+    gf.propagate(x, matrix := torch.eye(N).to_sparse_csr())
+    monkeypatch.setattr(_torch, "is_capturing", lambda _: True)
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        gf.propagate(x, matrix)
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo"])
@@ -187,24 +200,6 @@ def test_a_scipy_matrix_edited_in_place(x, form):
     for value in (2, 0, 0, 3, 1):
         matrix.data[: 20 if value != 1 else None] = value
         assert torch.equal(gf.propagate(x, matrix), gf.propagate(x, matrix.copy()))
-
-
-def test_no_stamp_vouches_for_gpu_memory_that_a_cuda_graph_may_own(monkeypatch):
-    own, borrowed = torch.ones(3), torch.from_dlpack(torch.ones(3))
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    assert cache.vouches(cache.stamp_of(own), cache.stamp_of(own))
-    assert not cache.vouches(cache.stamp_of(borrowed), cache.stamp_of(borrowed))
-
-
-@pytest.mark.parametrize("matrix", [False, True])
-def test_a_capture_warns_that_a_raw_graph_is_frozen(x, monkeypatch, matrix, recwarn):
-    raw = torch.eye(N).to_sparse_csr() if matrix else random_edges(N, E)
-    graph, _ = gf.Graph(raw, num_nodes=N), gf.propagate(x, raw)
-    monkeypatch.setattr(_torch, "is_capturing", lambda _: True)
-    gf.propagate(x, graph)
-    assert not [warning for warning in recwarn if "frozen" in str(warning.message)]
-    with pytest.warns(UserWarning, match="frozen into this CUDA graph"):
-        gf.propagate(x, raw)
 
 
 @pytest.mark.parametrize("pre_dispatch", [False, True])

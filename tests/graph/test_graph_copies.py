@@ -38,3 +38,12 @@ def test_a_graph_that_has_run_is_copied_and_saved_without_its_layout(x):
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     for clone in (copy.deepcopy(graph), copy.copy(graph), loaded, graph.to("cpu")):
         assert torch.equal(with_gradient(x, clone), expected)
+
+
+def _propagate_in_a_process(_, x, graph, expected):
+    assert torch.equal(gf.propagate(x, graph), expected)
+
+
+def test_a_graph_reaches_a_spawned_process(x):
+    graph = gf.Graph(random_edges(N, E), torch.rand(E) + 0.5, num_nodes=N)
+    torch.multiprocessing.spawn(_propagate_in_a_process, (x, graph, gf.propagate(x, graph)))

@@ -131,7 +131,7 @@ def test_a_forked_child_and_an_allocation_that_fails_in_the_builder():
                 with gf.use_backend(backend):
                     layer = gf.FusedGCNPlus(2, repulsion=0.01, norm=gf.FusedResNorm())
                     layer(x.requires_grad_(), edges.clone()).sum().backward()
-                    graph = gf.Graph(edges, 1 + weight.requires_grad_(), num_nodes=600)
+                    graph = gf.Graph(edges, num_nodes=600).with_weights(1 + weight.requires_grad_())
                     layer(x, graph).sum().backward()
             os._exit(torch.get_num_threads() - threads)
         print(os.waitstatus_to_exitcode(os.wait()[1]))

@@ -1,5 +1,9 @@
 """Edge weights that a training loop learns."""
 
+import copy
+import io
+import pickle
+
 import pytest
 import torch
 
@@ -8,7 +12,6 @@ from support import assert_close, random_edges
 from training_cases import E, N, smooth
 
 
-@pytest.mark.filterwarnings("error:.*with_weights")
 @pytest.mark.parametrize("raw", [True, False])
 @pytest.mark.parametrize("fused_optimiser", [True, False])
 def test_learning_edge_weights(x, raw, fused_optimiser, layouts):
@@ -50,36 +53,82 @@ MOVES = {
 BUILDS = {
     "constructor": lambda edges, w: gf.Graph(edges, w, num_nodes=N),
     "with_weights": lambda edges, w: gf.Graph(edges, num_nodes=N).with_weights(w),
-    "derived": lambda edges, w: gf.Graph(edges, (w + 1).view(-1).float(), num_nodes=N),
-    "matrix": lambda edges, w: gf.Graph(
-        torch.sparse_coo_tensor(edges, w, (N, N), check_invariants=True)
-    ),
+}
+CALLS = {
+    "propagate": lambda api, x, graph, **weight: api.propagate(x, graph, **weight),
+    "spmm": lambda api, x, graph, **weight: api.spmm(graph, x, **weight),
 }
 
 
 @pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
 @pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
-def test_a_graph_whose_parameter_has_moved_warns_once(x, move, build, recwarn):
-    weight = torch.nn.Parameter(1 + torch.rand(E, dtype=x.dtype))
-    graph, step, counts = build(random_edges(N, E), weight), move(weight), []
-    for turn in range(4):
-        gf.propagate(x, graph).square().sum().backward(retain_graph=True)
-        counts.append(sum("with_weights" in str(warning.message) for warning in recwarn))
-        if turn:  # the first two only add up gradients
-            step()
-    assert counts == [0, 0, 1, 1]
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_graph_follows_its_parameter(x, move, build, call, layouts):
+    edges, weight = random_edges(N, E), torch.nn.Parameter(1 + torch.rand(E, dtype=x.dtype))
+    graph, step = build(edges, weight), move(weight)
+    for _ in range(3):
+        out, expected = call(gf, x, graph), call(gf.reference, x, edges, edge_weight=weight)
+        assert_close(out, expected)
+        (weight.grad,) = torch.autograd.grad(out.square().sum(), weight)
+        assert_close(weight.grad, *torch.autograd.grad(expected.square().sum(), weight))
+        step()
+    assert len(layouts) == 1
 
 
-@pytest.mark.gpu
-def test_a_gpu_tells_of_a_fused_optimisers_step_in_a_later_call(x):
-    weight = torch.nn.Parameter(1 + torch.rand(E, device="cuda"))
-    graph, step = gf.Graph(random_edges(N, E).cuda(), weight, num_nodes=N), adam(weight, fused=True)
+class Learner(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(1 + torch.rand(E))
+        self.graph = gf.Graph(random_edges(N, E), self.weight, num_nodes=N)
 
-    def train():
-        for _ in range(5):
-            gf.propagate(x.cuda(), graph).square().sum().backward()
-            step()
-            torch.cuda.synchronize()
+    def forward(self, x):
+        return gf.spmm(self.graph, x)
 
-    with pytest.warns(UserWarning, match="with_weights"):
-        train()
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded]
+)
+def test_a_copy_of_a_model_learns_its_own_weights(x, clone):
+    model = Learner()
+    twin = clone(model).double()
+    with torch.no_grad():
+        twin.weight.mul_(2)
+    assert_close(twin(x), 2 * model(x))
+    twin(x).sum().backward()
+    assert twin.weight.grad.any()
+    assert model.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda edges, w: gf.Graph(edges, w.sigmoid()),
+        lambda edges, w: gf.Graph(torch.sparse_coo_tensor(edges, w, (N, N), check_invariants=True)),
+    ],
+)
+def test_other_weights_that_need_a_gradient_are_refused(build):
+    with pytest.raises(ValueError, match="with_weights"):
+        build(random_edges(N, E), torch.nn.Parameter(torch.rand(E)))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
+def test_a_weight_that_is_not_finite_spreads(device, bad, build):
+    edges, weight = torch.tensor([[0, 2], [1, 3]]), torch.tensor([bad, 1.0])
+    out = gf.propagate(torch.ones(N, 2, device=device), build(edges.to(device), weight.to(device)))
+    assert out.isnan().all(1).nonzero().tolist() == [[1]]
+
+
+def test_weights_in_dgls_shape(x):
+    edges, weight = random_edges(N, E), torch.rand(E, dtype=x.dtype)
+    expected = gf.spmm(edges, x, edge_weight=weight)
+    for build in BUILDS.values():
+        assert torch.equal(gf.spmm(build(edges, weight[:, None]), x), expected)
+    assert torch.equal(gf.spmm(edges, x, edge_weight=weight[:, None]), expected)
+    by_head = gf.spmm(edges, torch.stack([x, x], 1), edge_weight=weight.repeat(2, 1).T[..., None])
+    assert_close(by_head[:, 1], expected)

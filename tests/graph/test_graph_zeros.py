@@ -41,13 +41,13 @@ def test_equal_scipy_matrices_give_equal_results(build, lib):
     assert matrix.nnz == build().nnz
 
 
-def test_new_weights_still_refer_to_every_stored_entry():
-    graph, weight = gf.Graph(with_zero_diagonal(), normalization=None), torch.tensor([1.0, 2, 3, 4])
+def test_new_weights_refer_to_the_nonzero_entries():
+    graph, weight = gf.Graph(with_zero_diagonal(), self_loops=False), torch.tensor([2.0, 3])
     for copy in (graph, pickle.loads(pickle.dumps(graph))):
-        assert copy.num_edges == 4
-        assert_close(gf.propagate(torch.eye(2), copy), torch.ones(2, 2))
-        assert_close(gf.propagate(torch.eye(2), copy.with_weights(weight)), weight.view(2, 2))
-        assert_close(gf.propagate(torch.eye(2), copy, edge_weight=weight), weight.view(2, 2))
+        assert copy.num_edges == 2
+        assert gf.spmm(copy.with_weights(weight), torch.eye(2)).tolist() == [[0, 2], [3, 0]]
+        with pytest.raises(ValueError, match=r"must have shape \[2\]"):
+            copy.with_weights(torch.ones(4))
 
 
 @pytest.mark.parametrize("learnt", [False, True])

@@ -41,6 +41,19 @@ void check_alone(const Context& context, Activation activation) {
   expect(d_x.matches(expected.grad, 1), "dropout backward", context);
 }
 
+void check_rectify(const Context& context) {
+  const int64_t size = context.rows * context.width;
+  const Values x = draw(size), grad = draw(size);
+  const Expected expected(Activation::kRelu, x, grad, 0);
+  Array input(context.dtype, x), incoming(context.dtype, grad);
+  Array out(context.dtype, size), d_x(context.dtype, size);
+  std::vector<uint32_t> passes((size + 31) / 32);
+  gf_rectify(CTX(context), kP, &kSeed, false, input.data(), passes.data(), out.data());
+  gf_rectify(CTX(context), kP, &kSeed, true, incoming.data(), passes.data(), d_x.data());
+  expect(out.matches(expected.out, 1), "rectify", context);
+  expect(d_x.matches(expected.grad, 1), "rectify backward", context);
+}
+
 // Against ResNorm without an epilogue, which norm.cpp checks.
 void check_after_norm(const Context& context, Activation activation) {
   const int64_t rows = context.rows, width = context.width, size = rows * width;
@@ -72,6 +85,7 @@ void check_after_norm(const Context& context, Activation activation) {
 }
 
 void check_dropout(const Context& context) {
+  check_rectify(context);
   for (int64_t activation = 0; activation <= static_cast<int64_t>(Activation::kGelu);
        ++activation) {
     check_alone(context, Activation{activation});

@@ -204,11 +204,6 @@ void check_edge_dots(const Context& context, int32_t sources, int64_t num_edges)
 void check_small_kernels(const Context& context) {
   for (const bool grouped : {false, true}) check_column_sums(context, grouped);
   for (const int64_t edges : {0, 50}) check_edge_dots(context, 9, edges);
-  for (const double p : {0, 1}) {
-    Array scales(compute(context), context.rows);
-    gf_dropout_scales(CTX(context), -1, 3, p, scales.data());
-    expect(scales.values() == Values(context.rows, 1 - p), "dropout_scales", context);
-  }
 }
 
 void check_tiny(const Context& context) {

@@ -12,14 +12,14 @@ from support import DTYPES, assert_close, check_against_reference, features
 @pytest.mark.parametrize("shape", [(50, 7), (33, 64), (2, 3, 9, 47)], ids=str)
 def test_node_stats(device, dtype, shape):
     x = features(*shape, dtype=dtype, device=device)
-    check_against_reference(lambda api, x: torch.stack(api.node_stats(x)), x)
+    check_against_reference(lambda api, x: torch.stack(api.node_stats(x, node_dim=-2)), x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(50, 7), (33, 256), (2, 3, 9, 47)], ids=str)
 def test_resnorm(device, dtype, shape):
     x = features(*shape, dtype=dtype, device=device)
-    check_against_reference(lambda api, x: api.resnorm(x), x)
+    check_against_reference(lambda api, x: api.resnorm(x, node_dim=-2), x)
 
 
 @pytest.mark.parametrize("shift", [True, False])
@@ -38,7 +38,7 @@ def test_batch_equals_each_graph_alone(device, leading, index_dtype):
     check_against_reference(lambda api, x: api.resnorm(x, batch, 6), x)
     together = gf.resnorm(x, batch)
     for graph in (0, 1, 3, 4):
-        alone = gf.reference.resnorm(x[..., batch == graph, :].double())
+        alone = gf.reference.resnorm(x[..., batch == graph, :].double(), node_dim=-2)
         assert_close(together[..., batch == graph, :], alone)
 
 

@@ -18,7 +18,7 @@ def test_matches_the_reference(device, dtype, activation):
 @pytest.mark.parametrize("shape", [(0, 4), (1, 4), (9, 1), (9, 3), (3, 1433), (2, 9, 16)])
 @pytest.mark.parametrize("p", [0.0, 0.5])
 def test_any_shape(device, shape, p):
-    call = seeded(lambda lib, x: lib.resnorm(x, activation="elu", dropout=p))
+    call = seeded(lambda lib, x: lib.resnorm(x, activation="elu", dropout=p, node_dim=-2))
     check_against_reference(call, features(*shape, dtype=torch.float64, device=device))
 
 

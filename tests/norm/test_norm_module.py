@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import graphfuse as gf
 from support import assert_close, check_against_reference, features
@@ -78,3 +79,13 @@ def test_refusals():
     ]:
         with pytest.raises(error, match=message):
             attempt()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_counts_each_batch_once(reentrant):
+    plain, wrapped = (gf.FusedResNorm(track_running_stats=True) for _ in range(2))
+    for scale in (1, 10):
+        x = (scale * torch.randn(50, 16)).requires_grad_()
+        plain(x)
+        checkpoint(lambda x: wrapped(x).square(), x, use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(wrapped.state_dict(), plain.state_dict())

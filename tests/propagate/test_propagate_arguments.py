@@ -55,10 +55,10 @@ def test_edge_weights_in_the_place_of_the_coefficients(lib):
                 lib.propagate(x, graph, mistaken)
     short, few = weight[:3], EDGES[:, :3]
     assert_close(lib.propagate(x, EDGES, short), lib.propagate(x, EDGES, short.tolist()))
-    with pytest.warns(UserWarning, match="edge_weight="):
-        assert_close(lib.propagate(x, few, short), lib.propagate(x, few, short.tolist()))
-    with pytest.warns(UserWarning, match="edge_weight="):
-        lib.propagate(x, EDGES, torch.zeros(2000))
+    assert_close(lib.propagate(x, few, coefficients=short), lib.propagate(x, few, short.tolist()))
+    for graph, mistaken in ((few, short), (EDGES, torch.zeros(2000))):
+        with pytest.raises(ValueError, match="edge_weight="):
+            lib.propagate(x, graph, mistaken)
 
 
 @each_library
@@ -74,34 +74,6 @@ def test_too_many_steps_are_refused(lib):
             attempt()
 
 
-@pytest.mark.parametrize("option", [{"normalization": "rw"}, {"self_loops": False}], ids=str)
-def test_a_layer_warns_once_that_a_graph_keeps_its_own_options(option):
-    x, layer = features(N, D), gf.FusedGCNPlus(1, **option)
-    layer(x, gf.Graph(EDGES, num_nodes=N, **option))
-    graph = gf.Graph(EDGES, num_nodes=N)
-    with pytest.warns(UserWarning, match=f"build the graph with {next(iter(option))}="):
-        layer(x, graph)
-    assert_close(layer(x, graph), gf.gcn_plus(x, graph, K=1))
-
-
-@each_library
-def test_a_pyg_batch_without_batch_warns_where_that_matters(lib):
-    data = Batch.from_data_list([Data(features(N, D), EDGES)] * 2)
-    ones = torch.ones(2 * E)
-    for call in [
-        lambda data, **batch: lib.gcn_plus_resnorm(data.x, data, K=1, **batch),
-        lambda data, **batch: lib.gcn_plus(data.x, data, K=1, repulsion=0.1, **batch),
-        lambda data: lib.gcn_plus_resnorm(data.x, gf.Graph(data).with_weights(ones), K=1),
-        lambda data, **batch: gf.FusedGCNPlus(1, norm=gf.FusedResNorm())(data.x, data, **batch),
-    ]:
-        with pytest.warns(UserWarning, match="batch="):
-            call(data)
-    lib.gcn_plus_resnorm(data.x, data, K=1, batch=data.batch)
-    lib.gcn_plus(data.x, data, K=1)
-    alone = Batch.from_data_list([data[0]])
-    lib.gcn_plus_resnorm(alone.x, alone, K=1)
-
-
 def test_a_pyg_batch_compiles_whole():
     def run(data):
         return gf.gcn_plus(data.x, data, K=1, repulsion=0.1, batch=data.batch)
@@ -111,10 +83,8 @@ def test_a_pyg_batch_compiles_whole():
 
 
 @each_library
-def test_batch_size_without_batch_warns(lib):
-    lib.resnorm(features(2, N, D), None, 2)
-    with pytest.warns(UserWarning, match="batch_size has no effect"):
-        lib.gcn_plus(features(N, D), EDGES, K=1, batch_size=2)
+def test_batch_size_without_batch_is_idle(lib):
+    assert torch.equal(lib.resnorm(x := features(N, D), None, 2), lib.resnorm(x))
 
 
 class Holder(torch.nn.Module):
@@ -126,7 +96,7 @@ class Holder(torch.nn.Module):
         return self.layer(x, edge_index)
 
 
-def test_an_explainers_edge_mask_is_warned_of():
+def test_an_explainers_edge_mask_is_refused():
     config = {"mode": "regression", "task_level": "node", "return_type": "raw"}
     steps = [(layer, "x, edge_index -> x") for layer in (GCNConv(D, D), gf.FusedGCNPlus(1))]
     model, x = Sequential("x, edge_index", steps), features(N, D)
@@ -135,7 +105,7 @@ def test_an_explainers_edge_mask_is_warned_of():
         Explainer(model, GNNExplainer(epochs=1), "model", config, **masks)(x, EDGES)
 
     explain(node_mask_type="attributes")
-    with pytest.warns(UserWarning, match="ignores an explainer's edge mask"):
+    with pytest.raises(TypeError, match="edge mask would not reach FusedGCNPlus"):
         explain(edge_mask_type="object")
 
 

@@ -37,7 +37,7 @@ def test_gcn_plus_module_is_the_function(where):
         expected = gf.reference.gcn_plus_resnorm(x, graph, **options, **NORM)
         options["norm"] = gf.FusedResNorm(**NORM)
     assert_close(gf.FusedGCNPlus(**options, **rule)(x, edges, weight), expected)
-    assert_close(gf.FusedGCNPlus(**options)(x, graph), expected)  # a Graph keeps its own rule
+    assert_close(gf.FusedGCNPlus(**options, **rule)(x, graph), expected)
 
 
 def test_repr_gives_the_teleport_probability():

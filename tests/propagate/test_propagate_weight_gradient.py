@@ -16,7 +16,7 @@ def test_weight_gradient_on_each_back_end(normalization, every_step, device):
     options = {"K": 2, "every_step": every_step, "repulsion": 0.2 if normalization else None}
 
     def run(lib, x, weight):
-        graph = gf.Graph(edges, weight, num_nodes=N, normalization=normalization)
+        graph = gf.Graph(edges, num_nodes=N, normalization=normalization).with_weights(weight)
         return lib.gcn_plus_resnorm(x, graph, **options)
 
     check_against_reference(run, features(N, D, device=device), torch.rand(E, device=device) + 0.5)

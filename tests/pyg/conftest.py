@@ -1,7 +1,8 @@
 import pytest
 
 from graphfuse._ops.propagate import calls
-from graphfuse.pyg import _aggregating, _attending, _few_edges
+from graphfuse._ops.spmm import functions as spmm
+from graphfuse.pyg import _attending, _messages
 
 
 @pytest.fixture
@@ -20,12 +21,12 @@ def iterations(monkeypatch):
         monkeypatch.setattr(module, name, counted)
 
     count(calls, "apply", 0)
-    count(_aggregating, "spmm", 1)
+    count(spmm, "apply", 0)
     count(_attending, "attend", 1)
     return widths
 
 
 @pytest.fixture(autouse=True)
 def _small_graphs_reach_the_kernels(request, monkeypatch):
-    if request.path.name != "test_pyg_few_edges.py":
-        monkeypatch.setattr(_few_edges, "_MOST_ELEMENTS", 0)
+    if request.path.name != "test_pyg_small_graphs.py":
+        monkeypatch.setattr(_messages, "MOST_ELEMENTS_ON_A_CPU", 0)

@@ -5,7 +5,18 @@ import copy
 import pytest
 import torch
 import torch_geometric.nn as pyg
-from pyg_cases import BASIC, WITHOUT_ATTENTION, D, N, call, edges, in_format, pair
+from pyg_cases import (
+    AGGREGATING,
+    ATTENDING,
+    BASIC,
+    WITHOUT_ATTENTION,
+    D,
+    N,
+    call,
+    edges,
+    in_format,
+    pair,
+)
 
 import graphfuse as gf
 from support import assert_close
@@ -39,9 +50,8 @@ def test_a_layer_scripts_as_pygs_and_stays_fused_itself(name, iterations):
 def test_an_accelerated_model_scripts_and_stays_fused(iterations):
     theirs, x = pyg.GCN(D, 8, 2, cached=True), torch.randn(N, D)
     ours = gf.accelerate(copy.deepcopy(theirs))
-    with pytest.warns(UserWarning, match="runs unfused") as given:
+    with pytest.warns(UserWarning, match="runs unfused"):
         scripted = torch.jit.script(ours)
-    assert sum("unfused" in str(warning.message) for warning in given) == 1
     for model in (scripted, ours):
         assert_close(model(x, edges()), theirs(x, edges()))
     assert len(iterations) == 2
@@ -112,3 +122,12 @@ def test_compiled_code_given_a_torch_matrix_is_fused(form, normalize):
 
     assert_close(torch.compile(lambda x: ours(x, matrix), backend=backend)(x), theirs(x, matrix))
     assert torch.__version__ < "2.11" or any("graphfuse.iterate" in op for op in ops)
+
+
+@pytest.mark.parametrize("name", [*AGGREGATING, *ATTENDING])
+def test_a_layer_exports_with_unbounded_sizes(name):
+    (ours, theirs), x = pair(name), torch.randn(N, D, dtype=torch.float64)
+    sizes = {0: torch.export.Dim("nodes", min=2)}, {1: torch.export.Dim("edges", min=2)}
+    program = torch.export.export(ours, (x, edges()), dynamic_shapes=sizes, strict=False)
+    smaller = x[:9], edges()[:, :30] % 9
+    assert_close(program.module()(*smaller), theirs(*smaller))

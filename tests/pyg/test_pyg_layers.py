@@ -221,20 +221,14 @@ def test_a_graph_brings_its_own_rule(name):
     assert_close(call(ours, x, graph), call(theirs, x, index, weight))
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "advice"),
-    [
-        ("GCNConv", {"normalize": False}, "normalization=None, self_loops=False, or pass the"),
-        ("GCNConv", {"improved": True}, "for those, pass the edge_index"),
-        ("APPNP", {"add_self_loops": False}, "normalization='sym', self_loops=False, or"),
-        ("LGConv", {}, "normalization='sym', self_loops=False, or"),
-    ],
-)
-def test_a_graph_that_overrides_the_layers_options_warns_once(name, options, advice):
-    layer, graph = pair(name, **options)[0], gf.Graph(edges(), num_nodes=N)
-    with pytest.warns(UserWarning, match=advice) as given:
-        assert torch.equal(layer(x := sample(), graph), layer(x, graph))
-    assert len(given) == 1
+@pytest.mark.parametrize("name", NORMALIZING)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_graph_gives_the_result_of_its_edge_index(name, weighted):
+    ours, theirs = pair(name, **{"improved": True} if name == "GCNConv" else {})
+    index, x = torch.cat([edges(), torch.tensor([[2], [2]])], 1), sample()
+    weight = torch.ones(index.shape[1], dtype=x.dtype) if weighted else None
+    graph = gf.Graph(index, weight, num_nodes=N)
+    assert_close(call(ours, x, graph), call(theirs, x, index, weight))
 
 
 def test_float16_keeps_pygs_order_since_another_may_overflow():
@@ -338,7 +332,7 @@ def test_cached_reuses_its_result_for_equal_copies_and_only_for_those(iterations
     buffer, pairs = sample().numpy(), edges().T.contiguous()
     for _ in range(5):
         ours(torch.from_numpy(buffer), pairs.t())
-    assert len(iterations) == 2
+    assert len(iterations) == 1
     for edited in (buffer, pairs.numpy()):
         edited[-1, -1] += 1
         x = torch.from_numpy(buffer)
@@ -379,8 +373,7 @@ def test_appnp_dropout_does_not_compound(form, per_edge):
 
 @pytest.mark.parametrize("name", [*NORMALIZING, "GraphConv"])
 @pytest.mark.parametrize("form", ["coo", "csr", "SparseTensor"])
-def test_weights_beside_a_matrix_are_ignored_as_in_pyg_but_with_a_warning(name, form):
+def test_weights_beside_a_matrix_are_ignored_as_in_pyg(name, form):
     (ours, theirs), index = pair(name), edges()
     arguments = sample(), *in_format(form, index, None), weights(index)
-    with pytest.warns(UserWarning, match="edge_weight was given beside a sparse matrix"):
-        assert_close(call(ours, *arguments), call(theirs, *arguments))
+    assert_close(call(ours, *arguments), call(theirs, *arguments))

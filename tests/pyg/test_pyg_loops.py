@@ -17,9 +17,9 @@ def seen(monkeypatch):
     """The edges and the edge_attr of each call of the op. Attributes span several pieces."""
     calls, attend = [], _attending.attend
 
-    def record(kind, inputs, graph, *others):
+    def record(kind, inputs, graph, *others, **keywords):
         calls.append((graph.pairs, inputs.edge_attr))
-        return attend(kind, inputs, graph, *others)
+        return attend(kind, inputs, graph, *others, **keywords)
 
     monkeypatch.setattr(_attending, "attend", record)
     monkeypatch.setattr(_loop_attributes, "_PIECE", 50)
@@ -90,3 +90,14 @@ def test_the_copies_go_with_the_edge_index(seen):
         assert all(copy() is None for copy in copies)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv"])
+def test_compiled_layers_share_the_layout_with_loops(name, monkeypatch):
+    made, adopt = [], snapshots.adopt
+    monkeypatch.setattr(snapshots, "adopt", lambda structure: made.append(1) or adopt(structure))
+    (x, index, _), (ours, theirs) = inputs(), pair(name)
+    ours.compile(fullgraph=True, backend="aot_eager")
+    for _ in range(3):
+        check_calls(ours, theirs, lambda layer: layer(x, index), [])
+    assert len(made) == 2

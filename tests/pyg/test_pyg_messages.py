@@ -191,7 +191,7 @@ def test_odd_inputs_to_gcnconv(kind, width, x):
 @each_layer
 def test_a_global_hook_sees_the_modules_that_it_sees_in_pyg(name, x):
     ours, theirs = pair(name, **({"out_channels": 9} if "out_channels" in BASIC[name] else {}))
-    graph, seen = gf.Graph(edges(), num_nodes=N, self_loops=name not in ("LGConv", "TAGConv")), []
+    graph, seen = gf.Graph(edges(), num_nodes=N), []
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: seen.append(type(module).__name__)
     ):
@@ -219,12 +219,12 @@ def test_a_graph_is_refused_where_it_cannot_serve(options, x):
 
 @pytest.mark.parametrize("name", ["GraphConv", "TAGConv", "MixHopConv", "ChebConv"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -50.0])
-def test_weights_that_the_kernels_refuse_give_pygs_nan(name, value, x):
+def test_bad_weights_spoil_the_rows_that_they_spoil_in_pyg(name, value, x):
     index = edges()
     weight = torch.ones(index.shape[1], dtype=torch.float64).index_fill(0, torch.tensor(3), value)
     for form in ["edge_index"] if name == "ChebConv" else ["edge_index", "csr"]:
         outs = [layer(x, *in_format(form, index, weight)) for layer in pair(name)]
-        torch.testing.assert_close(*outs, equal_nan=True)
+        torch.testing.assert_close(*(out.where(out.isfinite(), 0) for out in outs))
 
 
 @pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "TAGConv", "MixHopConv", "ChebConv"])

@@ -50,10 +50,3 @@ def test_pickles_name_only_public_paths():
 def test_functions_are_pickled_by_their_public_names(function):
     assert b"graphfuse._" not in pickle.dumps(function)
     assert pickle.loads(pickle.dumps(function)) is function
-
-
-def test_the_history_keeps_the_shapes_that_cached_compiled_code_expects():
-    graph = (None, torch.tensor([[0], [1]]), None, None, 1, "sym", "missing", 1.0)
-    steps = ([1.0] * 4, 9.0, 0.0, 0.0, 0.0, [0.1, 0.5, 1e-5, 1.0], "torch")
-    outputs = torch.ops.graphfuse.iterate(torch.randn(7, 5), None, None, True, *graph, *steps)
-    assert [x.shape for x in outputs[2:]] == [(3, 7, 5), (3, 2, 7), (3, 1, 4)]

@@ -27,7 +27,8 @@ def test_a_pickled_graph(name):
 def test_a_pickled_module(name):
     module, fresh = cases.unpickle(f"{name}.saved"), cases.MODULES[name]().double()
     assert [type(one) for one in module.modules()] == [type(one) for one in fresh.modules()]
-    assert repr(module) == repr(fresh)
+    # A stored norm keeps its axis, where a new one has none until it is named.
+    assert len({repr(one).replace(", node_dim=-2", "") for one in (module, fresh)}) == 1
     check(cases.use_module(module), name)
 
 

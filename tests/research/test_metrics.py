@@ -86,7 +86,25 @@ def test_accuracy_by_nstd(case):
 
 def test_accuracy_with_several_tasks():
     logits = torch.tensor([[1.0, -1.0], [2.0, 3.0]])
-    assert metrics.accuracy(logits, torch.tensor([[1, 0], [0, 1]])) == 0.75
+    assert metrics.accuracy(logits, torch.tensor([[1, 1], [1, 1]])) == 0.75
+
+
+def test_labels_are_read_as_train_reads_them():
+    logits, y = torch.eye(7), torch.arange(7)
+    assert metrics.accuracy(logits, y.where(y < 3, -1)) == 1
+    assert metrics.accuracy(logits, y.where(y < 3, -100)[:, None]) == 1
+    assert metrics.accuracy(logits - 2, logits.roll(1, 0)) == 0
+    rates = metrics.intra_class_rate(
+        torch.tensor([0, 0, -1, -1]), torch.tensor([[0, 1, 2], [1, 2, 3]])
+    )
+    assert rates.nan_to_num(-1).tolist() == [1, 1, -1, -1]
+
+
+def test_labels_that_are_no_classes_are_refused():
+    with pytest.raises(ValueError, match="0 or 1, or NaN for none, but one is -1"):
+        metrics.roc_auc(torch.rand(3, 1), torch.tensor([[-1], [0], [1]]))
+    with pytest.raises(ValueError, match=r"classes, but one is 0\.5"):
+        metrics.accuracy(torch.eye(2), torch.tensor([0.5, 1]))
 
 
 @pytest.mark.parametrize("y", [torch.zeros(2), torch.zeros(2, 3)], ids=["classes", "tasks"])

@@ -104,21 +104,14 @@ def test_backbones_match_pyg_with_resnorm_on_every_layer(data, kind, layers):
     torch.testing.assert_close(model(x, edge_index), logits)
 
 
-@pytest.fixture(params=["with PyG", "without PyG"])
-def either_install(request, monkeypatch):
-    if request.param == "without PyG":
-        monkeypatch.setitem(sys.modules, "torch_geometric", None)
-    return request.param
-
-
-def test_gatv2_with_heads_matches_pyg(data, either_install, monkeypatch):
+def test_gatv2_with_heads_matches_pyg(data, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_geometric", None)
     x, edge_index = data[0].requires_grad_(), torch.cat([torch.tensor([[3], [3]]), data[1]], 1)
     model = make(models.GATv2, heads=3, attention_dropout=0.5, dropout=0.0)
     graphs = edge_index, edge_index.int(), gf.Graph(edge_index, num_nodes=N), edge_index.numpy()
     outs = [model(x, graph) for graph in graphs]
     dropped = model.train()(x, edge_index)
     monkeypatch.undo()
-    assert isinstance(model.attentions[0], pyg.GATv2Conv) == (either_install == "with PyG")
     shapes = {key: value.shape for key, value in model.attentions.state_dict().items()}
     assert shapes == {"0.att": (1, 3, HIDDEN // 3), "1.att": (1, 1, CLASSES)}
     expected = pyg_layer(model, 1)(pyg_layer(model, 0)(x, edge_index).relu(), edge_index)
@@ -128,15 +121,10 @@ def test_gatv2_with_heads_matches_pyg(data, either_install, monkeypatch):
     assert not torch.allclose(dropped, expected)
 
 
-def test_gatv2_serves_explainers_and_torch_func(data):
-    x, model = data[0], make(models.GATv2)
-    edge_index = model.build_graph(data[1], N)
-    found = torch.func.grad(lambda x: model(x, edge_index).square().sum())(x)
-    x.requires_grad_()
-    torch.testing.assert_close(found, *torch.autograd.grad(model(x, edge_index).square().sum(), x))
-    mask = torch.zeros(edge_index.shape[1], dtype=torch.float64, requires_grad=True)
-    set_masks(model, mask, edge_index)
-    assert torch.autograd.grad(model(x, edge_index).sum(), mask)[0].all()
+@pytest.mark.parametrize("kind", [models.GCN, models.GraphSAGE, models.GATv2, models.APPNP])
+def test_an_explainers_edge_mask_is_refused(data, kind):
+    with pytest.raises(TypeError, match="edge mask would not reach"):
+        set_masks(make(kind), torch.zeros(data[1].shape[1]), data[1])
 
 
 NORMS = {
@@ -203,12 +191,11 @@ def test_a_global_hook_sees_every_norm(data):
     assert seen == [*model.norms, model]
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", [models.APPNP, models.GCNPlus])
-def test_an_alpha_that_looks_like_a_teleport_probability_warns(kind):
-    kind(F, HIDDEN, CLASSES, alpha=1.0)
-    with pytest.warns(UserWarning, match="pass alpha=4$"):
-        kind(F, HIDDEN, CLASSES, alpha=0.2)
+def test_appnp_refuses_an_alpha_that_looks_like_a_teleport_probability():
+    with pytest.raises(ValueError, match=r"pass teleport=0\.2$"):
+        models.APPNP(F, HIDDEN, CLASSES, alpha=0.2)
+    assert models.APPNP(F, HIDDEN, CLASSES, teleport=0.8).propagation.alpha == pytest.approx(0.25)
+    assert models.GCNPlus(F, HIDDEN, CLASSES, alpha=0.2).propagation.alpha == 0.2
 
 
 @pytest.mark.parametrize(
@@ -225,8 +212,10 @@ def test_an_alpha_that_looks_like_a_teleport_probability_warns(kind):
         (lambda: models.GCNStar(4, 4, 2, repulsion=1.0), "repulsion must lie in"),
         (lambda: models.GCNPlus(4, 4, 2, normalization="row"), "normalization must be"),
         (
-            lambda: models.GraphSAGE(2, 4, 2)(torch.eye(2), gf.Graph(torch.tensor([[0], [1]]))),
-            "model.build_graph",
+            lambda: models.GraphSAGE(2, 4, 2)(
+                torch.eye(2), gf.Graph(torch.eye(2).long(), normalization="sym")
+            ),
+            "this GraphSAGE has normalization='rw'",
         ),
         (lambda: models.SparseFeatures(torch.eye(3, requires_grad=True)), "constants"),
     ],

@@ -75,11 +75,11 @@ def test_a_flag_that_is_given_holds(search, scripted, capsys):
     assert "nothing to choose beside --dropout 0.5" in capsys.readouterr().err
 
 
-def test_splits_that_differ_by_seed_get_a_warning(search, scripted, capsys):
+def test_a_search_for_runs_on_different_splits_is_refused(search, scripted, capsys):
     scripted(lambda point, seed: 50.0)
     for flags in ("--runs 2", "--split random", "--runs 2 --split random"):
         search(flags)
-        assert ("the split of seed 0" in capsys.readouterr().err) == (flags.count("--") == 2)
+        assert ("search with --runs 1" in capsys.readouterr().err) == (flags.count("--") == 2)
 
 
 def test_it_resumes_only_for_the_same_data_and_settings(search, scripted, capsys):

@@ -84,14 +84,12 @@ def test_an_interrupted_result_file_says_so(root, tmp_path, monkeypatch, capsys)
     assert (result["complete"], result["runs_requested"], len(result["runs"])) == (False, 10, 3)
 
 
-@pytest.mark.parametrize(
-    ("flag", "alpha", "warns"),
-    [("--teleport 0.2", 4, False), ("--teleport 0.8", 0.25, False), ("--alpha 0.15", 0.15, True)],
-)
-@pytest.mark.filterwarnings("error:alpha=")
-def test_teleport_and_alpha(command, capsys, flag, alpha, warns):
-    assert command(f"--model appnp --epochs 1 {flag}")["settings"]["alpha"] == pytest.approx(alpha)
-    assert ("pass --teleport" in capsys.readouterr().err) == warns
+@pytest.mark.parametrize(("teleport", "alpha"), [(0.2, 4), (0.8, 0.25)])
+def test_teleport_and_alpha(command, teleport, alpha):
+    settings = command(f"--model appnp --epochs 1 --teleport {teleport}")["settings"]
+    assert settings["alpha"] == pytest.approx(alpha)
+    with pytest.raises(ValueError, match=r"pass --teleport 0\.15"):
+        command("--model appnp --alpha 0.15")
 
 
 def test_a_model_that_outgrows_the_memory_is_refused(command):

@@ -1,7 +1,7 @@
 """The graphs that spmm takes, and those that it refuses."""
 
+import contextlib
 import copy
-import warnings
 
 import pytest
 import torch
@@ -96,16 +96,11 @@ def test_the_other_names_of_a_reduction():
         ({"self_loops": True}, "max", "self_loops=True"),
     ],
 )
-def test_a_graphs_options_do_not_apply_and_warn_once_if_named(options, reduce, named):
+def test_named_options_that_would_not_apply_are_refused(options, reduce, named):
     x, built = features(S, 3), gf.Graph(EDGES, num_nodes=S, **options)
-    copied = built.with_weights(torch.ones(EDGES.shape[1])), copy.deepcopy(built)
-    for graph, warns in zip((built, *copied), (named, named, None), strict=True):
-        gf._advice._by_line.clear()
-        with warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always")
-            results = [gf.spmm(graph, x, reduce) for _ in range(2)]
-        assert [named in str(one.message) for one in seen] == [True] * bool(warns)
-        assert_close(results[0], gf.reference.spmm(EDGES, x, reduce))
+    for graph in (built, copy.deepcopy(built)):
+        with pytest.raises(ValueError, match=named) if named else contextlib.nullcontext():
+            assert_close(gf.spmm(graph, x, reduce), gf.reference.spmm(EDGES, x, reduce))
 
 
 ONES = torch.ones(E)
@@ -144,10 +139,12 @@ def test_bad_input_is_refused(api, change, message):
         api.spmm(**{"adjacency": block(), "x": torch.ones(S, 4), "num_targets": T} | change)
 
 
-@pytest.mark.parametrize("graph", [block(), gf.Graph(block(), num_nodes=S)], ids=["raw", "Graph"])
-def test_weights_that_are_not_finite_are_refused(graph):
-    with pytest.raises(ValueError, match="must be finite"):
-        gf.spmm(graph, torch.ones(S, 2, 2), edge_weight=torch.full((E, 2), torch.nan))
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+def test_a_weight_that_is_nan_spreads_to_its_target_and_head(device, reduce):
+    edges, weight = block().to(device), torch.ones(E, 2, device=device)
+    weight[5, 1] = torch.nan
+    out = gf.spmm(edges, torch.ones(S, 2, 3, device=device), reduce, edge_weight=weight)
+    assert out.isnan().nonzero().tolist() == [[edges[1, 5], 1, column] for column in range(3)]
 
 
 def test_an_edge_index_object_with_more_targets_than_sources_asks_for_their_number():

@@ -124,7 +124,7 @@ def test_a_program_takes_blocks_of_other_sizes_and_can_be_trained(way):
         x, roots = features(sources, 2, 3).requires_grad_(), features(targets, 2, 3)
         return x, roots, block(sources, targets, edges), torch.randn(edges, 2, requires_grad=True)
 
-    sources, targets, edges = torch.export.dims("sources", "targets", "edges", min=2, max=2**20)
+    sources, targets, edges = torch.export.dims("sources", "targets", "edges", min=2)
     with torch.no_grad():
         if way == "compile":
             program = torch.compile(Layer(), fullgraph=True, dynamic=True, backend="aot_eager")

@@ -47,7 +47,7 @@ SPREAD = [
     ([cases.linear_with_everything, cases.edge_values], [300, 320], 47, torch.bfloat16),
     ([cases.every_step_forward, cases.every_step_backward], [3000, 4097], 40, torch.float16),
     ([cases.every_step_forward, cases.grouped_resnorm], [300], 8415, torch.float64),
-    ([cases.resnorm_with_epilogue, cases.dropout], [300, 1], 256, torch.float32),
+    ([cases.resnorm_with_epilogue, cases.dropout, cases.rectifier], [300, 1], 256, torch.float32),
     ([cases.resnorm_with_gelu], [300], 8415, torch.float64),
     ([cases.spmm_maxima], [300, 320], 47, torch.bfloat16),
     ([cases.gat], [30_000, 32_768], 32, torch.float32),

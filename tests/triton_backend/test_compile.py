@@ -1,4 +1,4 @@
-"""What the compiler makes of the real launches, for three GPUs. None needs to be present."""
+"""What the compiler makes of the real launches, for four GPUs. None needs to be present."""
 
 import json
 import os
@@ -19,7 +19,7 @@ def on_one_worker(*targets):
     return [pytest.param(target, marks=pytest.mark.xdist_group(target)) for target in targets]
 
 
-@pytest.fixture(scope="module", params=on_one_worker("sm_80", "sm_90", "gfx942"))
+@pytest.fixture(scope="module", params=on_one_worker("sm_80", "sm_90", "gfx942", "gfx1100"))
 def kernels(request, tmp_path_factory):
     # Another process, because a kernel is defined either for the interpreter or for the compiler.
     environment = os.environ | {

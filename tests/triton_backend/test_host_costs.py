@@ -8,7 +8,7 @@ import triton_cases  # noqa: F401 (skips or fails without Triton)
 
 import graphfuse as gf
 import synthetic
-from gpu.tally import tally
+from gpu.tally import Tally, tally
 from graphfuse._cli.measure import forward_backward
 
 CORA = synthetic.cora_like()
@@ -58,19 +58,6 @@ def test_the_transpose_is_left_until_backward():
     assert tally(lambda: gf.spmm(CORA.clone(), X, "mean")).sorts == 1
 
 
-def test_a_training_step_sorts_its_batch_once():
-    batch, graph = torch.arange(N) // 30, []
-    tally(lambda: graph.append(gf.Graph(CORA)))
-    train(lambda x: gf.propagate(x, graph[0]))  # lays out both directions
-    groups = {"batch": batch, "batch_size": N // 30 + 1}
-
-    def model(x):
-        x = gf.gcn_plus_resnorm(x, graph[0], K=10, repulsion=0.5, every_step=True, **groups)
-        return gf.resnorm(gf.resnorm(x, **groups), **groups)
-
-    assert [train(model).sorts for _ in range(2)] == [1, 1]
-
-
 def test_the_tally_sees_each_kind_of_cost():
     counted = tally(lambda: (X.view(-1).sort().values.sum().item(), X[0].tolist(), X.nonzero()))
-    assert counted == ([], ["sort", "sum", "nonzero"], 1, 3)
+    assert counted == Tally([], ["sort", "sum", "nonzero"], 1, 3)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import triton_cases as cases
+from cards import best_card
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_map_only
 from triton_cases import CARD, DEVICE, TRITON, Problem, recorded_launches
@@ -70,8 +71,10 @@ def test_an_epilogue_adds_neither_a_pass_nor_a_launch():
 
 
 def test_dropout_is_one_launch_each_way():
-    passes = forward_and_backward(lambda x: gf.dropout(x, activation="relu"))
+    passes = forward_and_backward(lambda x: gf.dropout(x, activation="elu"))
     assert passes == ([("epilogue", 2)], [("epilogue", 3)])
+    passes = forward_and_backward(lambda x: gf.dropout(x, activation="relu"))
+    assert passes == ([("rectify", 2)], [("rectify", 2)])
 
 
 @pytest.mark.parametrize("repulsion", [0.0, 0.5])
@@ -142,14 +145,13 @@ def test_nothing_is_read_back_once_the_layout_exists(call):
     assert all(result.is_meta for result in results)
 
 
-def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph, monkeypatch):
-    monkeypatch.setattr("graphfuse._checks.require", lambda *_, **__: None)  # a GPU asserts alone
+def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph):
     x = torch.randn(N, D, device=DEVICE, requires_grad=True)
     weight = torch.ones(graph.num_edges, device=DEVICE, requires_grad=True)
     batch = torch.randint(3, (N,), device=DEVICE)
     tracked = gf.FusedResNorm(track_running_stats=True).to(DEVICE)
     layer = gf.FusedGCNPlus(2, repulsion=0.5, norm=gf.FusedResNorm(), every_step=True, dropout=0.1)
-    with recorded_launches(run=False), profile(activities=[ProfilerActivity.CPU]) as profiled:
+    with best_card() as card, recorded_launches(run=False), card.waits(0):
         y = gf.FusedGCNPlus(2, repulsion=0.5, norm=tracked)(x, graph)
         y = layer(layer(y, graph), graph.with_weights(weight), None, batch, 3)
         y = gf.spmm(graph, gf.spmm(graph, y, "mean"), "max", edge_weight=weight)
@@ -160,5 +162,3 @@ def test_a_training_step_reads_nothing_back_once_the_graph_exists(graph, monkeyp
         )
         y = gf.spmm(graph, y, edge_weight=gf.edge_softmax(weights, graph))
         y.backward(torch.ones_like(y))
-    waits = ("item", "nonzero", "equal", "bincount", "repeat_interleave", "masked_select")
-    assert [e.name for e in profiled.events() if e.name.removeprefix("aten::") in waits] == []

@@ -114,13 +114,3 @@ def test_float16_survives_division_by_a_hubs_degree():
     operator = Operator(Adjacency.of(structure), False, 1.0, 1 / scale.flip(0), scale, 0 * scale)
     x = torch.tensor([[1e-3, 2e-3], [3e-3, 4e-3]], dtype=torch.float16, device=DEVICE)
     assert_close(TRITON.iterate(operator, x, [0.0, 0.0, 1.0], None)[0], x)
-
-
-@pytest.mark.parametrize("p", [0.0, 0.25, 1.0])
-@pytest.mark.parametrize("seed", [0, 2**32 - 1, 2**62 - 1])
-def test_dropout_draws_the_plain_back_ends_mask(seed, p):
-    seed = torch.tensor(seed)
-    actual = TRITON.propagate.dropout_scales(seed.to(DEVICE), 1, 1000, p, torch.float64)
-    assert torch.equal(
-        actual.cpu(), PLAIN.propagate.dropout_scales(seed, 1, 1000, p, torch.float64)
-    )

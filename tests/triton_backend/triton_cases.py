@@ -180,6 +180,14 @@ def dropout(backend, p):
     return [y, dx]
 
 
+def rectifier(backend, p):
+    y, dx, epilogue = torch.empty_like(p.x), torch.empty_like(p.x), Epilogue("relu", 0.3, p.seed)
+    passes = p.x.new_empty((p.x.numel() + 31) // 32, dtype=torch.int32)
+    backend.dropout.rectify(epilogue, p.x, passes, y, False)
+    backend.dropout.rectify(epilogue, p.grad, passes, dx, True)
+    return [y, dx]
+
+
 def resnorm_across_ranks(backend, p):
     """With the summaries taken apart, so that ranks can add theirs."""
     kernels, dx = backend.norm, torch.empty_like(p.x)
@@ -195,7 +203,6 @@ def edge_values(backend, p):
         backend.graph.degrees(Adjacency.of(p.structure)),
         backend.graph.degrees(Adjacency.of(p.structure, p.weight)),
         backend.propagate.edge_dots(p.structure.edges, p.grad, p.x),
-        backend.propagate.dropout_scales(p.seed, 3, len(p.weight), 0.3, p.weight.dtype),
     ]
 
 
@@ -270,6 +277,7 @@ CALLS = [
     resnorm_with_epilogue,
     resnorm_with_gelu,
     dropout,
+    rectifier,
     resnorm_across_ranks,
     edge_values,
     spmm_sums,

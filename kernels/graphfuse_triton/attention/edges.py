@@ -25,8 +25,8 @@ class Scoring(NamedTuple):
     held: Tiles  # from `hold_projection`
     att: tl.tensor  # [R, C]
     factor: tl.tensor
-    mask: Tiles  # from `load_mask`, for the weights
-    edge_mask: Tiles  # and for whole edges
+    mask: Tiles | None  # from `load_mask`, for the weights
+    edge_mask: Tiles | None  # and for whole edges
     head: tl.tensor  # [R]
     column: tl.tensor  # [1, C]
     KIND: tl.constexpr

@@ -117,13 +117,15 @@ def _sum_pieces(
     PADDED: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
     WAYS: tl.constexpr,
+    HAS_GIANT_HUB: tl.constexpr,
 ) -> tl.tensor:
     total = zeros
     if pieces is not None:
         total = fold(
-            total, Pieces(pieces, head, column, HEADS, PADDED, len(zeros.shape) == 2),
+            zeros.to(tl.float64 if HAS_GIANT_HUB else zeros.dtype),
+            Pieces(pieces, head, column, HEADS, PADDED, len(zeros.shape) == 2),
             read_piece, add_terms, place.pieces, NEIGHBOURS, WAYS,
-        )  # fmt: skip
+        ).to(zeros.dtype)  # fmt: skip
     return total
 
 
@@ -182,6 +184,7 @@ def attention_gradient_kernel(
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
+    HAS_GIANT_HUB: tl.constexpr,
 ) -> None:
     """Adds up each edge's gradients at its source, or at its target."""
     REAL: tl.constexpr = records.dtype.element_ty
@@ -207,11 +210,13 @@ def attention_gradient_kernel(
         live = (first + in_tile < num_places) & (head < HEADS)
         place = locate(first + in_tile, live, edge_bounds, piece, piece_bounds, owners, order)
         value_sum = _sum_pieces(
-            zeros, d_value_pieces, place, lane_head, column, HEADS, PADDED, NEIGHBOURS, WAYS
-        )
+            zeros, d_value_pieces, place, lane_head, column, HEADS, PADDED, NEIGHBOURS, WAYS,
+            HAS_GIANT_HUB,
+        )  # fmt: skip
         operand_sum = _sum_pieces(
-            no_operand, d_operand_pieces, place, lane_head, column, HEADS, PADDED, NEIGHBOURS, WAYS
-        )
+            no_operand, d_operand_pieces, place, lane_head, column, HEADS, PADDED, NEIGHBOURS, WAYS,
+            HAS_GIANT_HUB,
+        )  # fmt: skip
         value_sum, operand_sum, _bent, att_sum, proj_sums = _sum_node(
             Scoring(
                 value, source, target, edge_attr, edge_proj, held, vector, slope, mask,

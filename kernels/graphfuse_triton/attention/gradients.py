@@ -87,7 +87,7 @@ def _traverse(
         launches.append(((programs * blocks, 1), tile, dealt | results | {"first_sum": num_sums}))
         num_sums += programs * tile.nodes
     sums = {name: problem.empty(num_sums, *shape) for name, shape in summed.items()}
-    given = given | sums | {"edge_ids": problem.edge_ids(layout, given["d_scores"] is not None)}
+    given = given | sums | problem.layout_arguments(layout, given["d_scores"] is not None)
     for grid, tile, own in launches:
         problem.launch(attention_gradient_kernel, grid, tile, **given, **own)
     return {name: x.sum(0) for name, x in sums.items()}

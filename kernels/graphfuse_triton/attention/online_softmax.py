@@ -28,6 +28,7 @@ from .softmax_sums import (
     read_edge,
     read_piece,
     store_piece,
+    summed_in,
 )
 
 
@@ -114,6 +115,7 @@ def attention_kernel(
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
     NEIGHBOURS: tl.constexpr,
+    HAS_GIANT_HUB: tl.constexpr,  # float64 for every hub would take a quarter more registers
 ) -> None:
     REAL: tl.constexpr = tl.float64 if value.dtype.element_ty == tl.float64 else tl.float32
     in_tile, head = my_lanes(programs, NODES, BLOCK)
@@ -134,10 +136,11 @@ def attention_kernel(
         sums = no_sums(zero, COLUMNS)
         if piece_rows is not None and owners is None:
             sums = fold(
-                sums,
+                summed_in(sums, tl.float64 if HAS_GIANT_HUB else REAL),
                 Pieces(piece_numbers, piece_rows, piece_rows_up, lane_head, column, HEADS, PADDED),
                 read_piece, add_piece_sums, place.pieces, (NEIGHBOURS + 1) // 2, WAYS,
             )  # fmt: skip
+            sums = summed_in(sums, REAL)
         at, b = place.node.to(tl.int64) * HEADS + head, 0.0
         if target is not None:
             has_edges = by_way(place.edges[1], WAYS) > 0
@@ -172,12 +175,12 @@ def attend(problem: Problem, layout: Csr, **results: Tensor | None) -> None:
         results["piece_rows"] = problem.empty(*shape, problem.padded)
         if results.get("tilt") is not None:
             results["piece_rows_up"] = problem.empty(*shape, problem.padded)
-    edge_ids = problem.edge_ids(layout, results.get("scores") is not None)
+    given = problem.layout_arguments(layout, results.get("scores") is not None)
     for walk in filter(None, (layout.pieces, layout.rows)):
         tile = problem.tile(walk.num_places, problem.inputs.value.shape[0])
         programs, blocks, dealt = deal_lanes(walk, tile, problem.heads)
         grid = programs * blocks, 1
-        problem.launch(attention_kernel, grid, tile, **dealt, edge_ids=edge_ids, **results)
+        problem.launch(attention_kernel, grid, tile, **dealt, **given, **results)
 
 
 def forward(

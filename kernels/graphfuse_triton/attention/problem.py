@@ -48,10 +48,12 @@ class Problem:
     def empty(self, *shape: int) -> Tensor:
         return self.inputs.value.new_empty(shape, dtype=self.wide)
 
-    def edge_ids(self, layout: Csr, has_scores: bool) -> Tensor | None:
+    def layout_arguments(self, layout: Csr, has_scores: bool) -> dict[str, Tensor | bool | None]:
         """Where the edges stood in the caller's list is read only if something depends on it."""
         optional = (self.inputs.edge_attr, self.settings.seed, self.settings.edge_seed)
-        return layout.edge_ids if has_scores or any(x is not None for x in optional) else None
+        needs_ids = has_scores or any(x is not None for x in optional)
+        ids = layout.edge_ids if needs_ids else None
+        return {"edge_ids": ids, "HAS_GIANT_HUB": layout.has_giant_hub}
 
     def launch(self, kernel: Any, grid: tuple[int, int], tile: HeadTile, **own: Any) -> None:
         """A kernel gets those of the arguments that it names, and None for its other pointers."""

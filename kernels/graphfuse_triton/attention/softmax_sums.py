@@ -30,6 +30,15 @@ def no_sums(zero: tl.tensor, COLUMNS: tl.constexpr) -> Sums:
 
 
 @triton.jit
+def summed_in(sums: Sums, DTYPE: tl.constexpr) -> Sums:
+    """The peak keeps its dtype, since it is not a sum."""
+    peak, total, weighted, total_up, weighted_up = sums
+    return Sums(
+        peak, total.to(DTYPE), weighted.to(DTYPE), total_up.to(DTYPE), weighted_up.to(DTYPE)
+    )
+
+
+@triton.jit
 def _rescaled(sums: Sums, higher: tl.tensor) -> Sums:
     peak, total, weighted, total_up, weighted_up = sums
     by = tl.exp(peak - higher)

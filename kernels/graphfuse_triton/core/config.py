@@ -149,7 +149,7 @@ def piece_length(num_edges: int, longest: int, tuning: Tuning) -> int:
     """The most terms that one lane adds in sequence.
 
     Long enough that few rows are cut, short enough to leave thousands of tiles. Never far below the
-    square root of the longest row, which bounds the rounding drift of both levels of its sum.
+    square root of the longest row, since one lane then adds all of that row's pieces.
     """
     by_size = min(max(power_of_two(num_edges >> 17), 64), 1024)
     return max(tuning.piece or by_size, power_of_two(math.isqrt(longest) // 4))

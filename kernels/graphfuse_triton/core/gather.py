@@ -57,12 +57,15 @@ def add_pieces(
     NEIGHBOURS: tl.constexpr,
     WAYS: tl.constexpr,
 ) -> tl.tensor:
-    """`total` plus the sums of each row's pieces, which an earlier launch has left in `pieces`."""
+    """`total` plus the sums of each row's pieces, which an earlier launch has left in `pieces`.
+
+    A hub may have thousands of pieces, so they are added in float64.
+    """
     if pieces is not None:
         total = fold(
-            total, Terms(pieces, column, STRIDE, None, None, None), read_term, add_terms,
-            stretch, NEIGHBOURS, WAYS,
-        )  # fmt: skip
+            total.to(tl.float64), Terms(pieces, column, STRIDE, None, None, None), read_term,
+            add_terms, stretch, NEIGHBOURS, WAYS,
+        ).to(total.dtype)  # fmt: skip
     return total
 
 

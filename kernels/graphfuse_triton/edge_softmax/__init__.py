@@ -15,7 +15,6 @@ from ..attention.online_softmax import attend
 from ..attention.problem import Problem
 from ..core import runtime
 from ..graph import laid_out
-from ..graph.layout import Csr
 
 _AS_GIVEN = Settings("gat", 1.0, 0.0, None, 0.0, None)  # a slope of 1 leaves a score as it is
 
@@ -54,11 +53,10 @@ def softmax(adjacency: Adjacency, score: Tensor, grad: Tensor | None) -> Tensor:
     problem = Problem(Inputs(messages, score, no_target, None, None, None), _AS_GIVEN)
     shape = (structure.size[1], problem.heads)
     means, stats = problem.empty(*shape), problem.empty(*shape, 2)
-    (edge_ids, rows, pieces), _ = laid_out(Adjacency.of(structure), False)
-    by_edge = Csr(
-        edge_ids,
-        rows._replace(neighbours=edge_ids),
-        pieces and pieces._replace(neighbours=edge_ids),
+    layout, _ = laid_out(Adjacency.of(structure), False)
+    by_edge = layout._replace(
+        rows=layout.rows._replace(neighbours=layout.edge_ids),
+        pieces=layout.pieces and layout.pieces._replace(neighbours=layout.edge_ids),
     )
     attend(problem, by_edge, kept_out=means, stats=stats)
 

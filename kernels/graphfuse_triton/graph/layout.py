@@ -13,6 +13,8 @@ from torch.nn.functional import pad
 from ..core.config import Tuning, piece_length
 from .walk import Walk
 
+_FEW_PIECES = 256
+
 
 class Lengths(NamedTuple):
     """How one direction's edges fall into rows. A long row starts with full pieces, which are
@@ -22,6 +24,7 @@ class Lengths(NamedTuple):
     pieces: Tensor  # the same for each row's pieces, unless `num_pieces` is 0
     piece: int  # the edges in a piece
     num_pieces: int
+    most_pieces: int  # of one row
 
 
 class Csr(NamedTuple):
@@ -30,6 +33,7 @@ class Csr(NamedTuple):
     edge_ids: Tensor  # [E]: where each edge stood in the caller's list
     rows: Walk
     pieces: Walk | None  # None if no row is cut
+    has_giant_hub: bool = False  # one whose pieces would drift if they were added in float32
 
 
 def measure(edges: Tensor, num_sources: int, num_targets: int, tuning: Tuning) -> list[Lengths]:
@@ -48,7 +52,9 @@ def measure(edges: Tensor, num_sources: int, num_targets: int, tuning: Tuning) -
     uncut = tuning.uncut if num_edges < tuning.small_edges else 0
     counts = [total if most >= uncut else 0 for total, most in zip(totals, longest, strict=True)]
     return [
-        Lengths(degrees[i, : 1 + rows], pieces[i, : 1 + rows], piece, counts[i])
+        Lengths(
+            degrees[i, : 1 + rows], pieces[i, : 1 + rows], piece, counts[i], longest[i] // piece
+        )
         for i, rows in enumerate(sizes)
     ]
 
@@ -81,7 +87,7 @@ def _csr(
     order: Tensor | None = None,
     shares: Tensor | None = None,
 ) -> Csr:
-    degree, pieces, piece, num_pieces = lengths
+    degree, pieces, piece, num_pieces, most_pieces = lengths
     edges = neighbours, degree.cumsum(0, dtype=torch.int32), piece
     piece_bounds = of_pieces = None
     if num_pieces:
@@ -89,7 +95,7 @@ def _csr(
         owners = torch.repeat_interleave(pieces[1:], output_size=num_pieces)
         of_pieces = Walk(num_pieces, *edges, piece_bounds, owners)
     rows = Walk(degree.shape[0] - 1, *edges, piece_bounds, order=order, shares=shares)
-    return Csr(edge_ids, rows, of_pieces)
+    return Csr(edge_ids, rows, of_pieces, most_pieces > _FEW_PIECES)
 
 
 def _order_rows(lengths: Lengths, tuning: Tuning) -> tuple[Tensor, Tensor]:

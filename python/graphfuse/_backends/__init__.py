@@ -65,6 +65,11 @@ def name_for(device: torch.device) -> str:
     return _resolved(_choice.name, device)  # read here, so that torch.compile guards on it
 
 
+def is_automatic() -> bool:
+    """Whether no back end was asked for by name."""
+    return (_choice.name or _default()) == "auto"
+
+
 def builder_for(device: torch.device) -> str:
     """The back end that builds a graph. A graph bound for a GPU may well start on the CPU."""
     name = _choice.name or _default()

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read_graph(path: Path) -> tuple[Tensor, Tensor | None, int]:
     """The file's edges, its weights unless all are 1, and N."""
-    (edges, weight, _), num_nodes, arrays = _files.read(path)
+    (edges, weight, *_), num_nodes, arrays = _files.read(path)
     _files.name_unused(path, arrays)
     if weight is not None:
         if not (weight := weight.float()).isfinite().all():

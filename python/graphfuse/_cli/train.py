@@ -95,10 +95,9 @@ def run(args: argparse.Namespace) -> int:
     trainer = loop.Trainer(dataset, settings, device)
     if args.search:
         if args.runs > 1 and (settings.split == "random" or len(dataset.public_splits) > 1):
-            print(
-                f"graphfuse train: warning: the search uses the split of seed {args.seed}, and "
-                "the other seeds test on some of its training and validation nodes",
-                file=sys.stderr,
+            raise ValueError(
+                "the seeds have different splits, so a search on one would choose the settings on "
+                "the test nodes of the others; search with --runs 1, once for each --seed"
             )
         searching = search.Search(trainer, args.seed, args.search, progress=progress)
         try:
@@ -172,12 +171,10 @@ def _settings(args: argparse.Namespace) -> Settings:
         if not 0 < args.teleport < 1:
             raise ValueError(f"--teleport must lie between 0 and 1, got {args.teleport}")
         return replace(settings, alpha=(1 - args.teleport) / args.teleport)
-    if 0 < (alpha := settings.alpha) < 1:
-        print(
-            f"graphfuse train: warning: --alpha {alpha:g} is a smoothing weight, which gives a "
-            f"teleport probability of {1 / (1 + alpha):.2f}; for APPNP's alpha, pass "
-            f"--teleport {alpha:g}",
-            file=sys.stderr,
+    if settings.model == "appnp" and 0 < (alpha := settings.alpha) < 1:
+        raise ValueError(
+            f"--alpha {alpha:g} is a smoothing weight, which would teleport with probability "
+            f"{1 / (1 + alpha):.2f}; for APPNP's own alpha, pass --teleport {alpha:g}"
         )
     return settings
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._graph import formats
+from .._graph.edges import Edges
 from . import edge_list, matrix_market, saved_data
 from .arrays import Arrays
 from .text import tidy
@@ -22,7 +23,7 @@ KINDS = (
 
 
 class GraphFile(NamedTuple):
-    graph: formats.EdgeList  # with checked ids, and a size only if the file states one
+    graph: Edges  # with checked ids, and a size only if the file states one
     num_nodes: int
     arrays: Arrays  # whatever else it holds
 
@@ -48,7 +49,7 @@ def read(path: Path) -> GraphFile:
         else:
             arrays = saved_data.load(data) if suffix in _SAVED else Arrays.of_npz(data)
             graph = arrays.take_graph()
-        return GraphFile(graph, formats.side(formats.check_ids(graph.edges, graph.size)[0]), arrays)
+        return GraphFile(graph, formats.side(formats.check_ids(graph.pairs, graph.size)[0]), arrays)
 
 
 def tell(path: Path, note: str) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._graph import formats
+from .._graph.edges import Edges
 from . import size
 
 _CSR = ("data", "indices", "indptr", "shape")
@@ -42,7 +43,7 @@ class Arrays:
                 return matrix
         return None
 
-    def take_graph(self) -> formats.EdgeList:
+    def take_graph(self) -> Edges:
         if self._npz and "format" in self.unused:
             import scipy.sparse
 
@@ -62,7 +63,7 @@ class Arrays:
             f"adj_data, found {sorted(self._stored)}"
         )
 
-    def _of_index(self, index: np.ndarray) -> formats.EdgeList:
+    def _of_index(self, index: np.ndarray) -> Edges:
         stated = self.take("num_nodes")
         if stated is None:
             count = int(index.max(initial=0)) + 1 if index.size else 0
@@ -71,7 +72,7 @@ class Arrays:
         else:
             raise ValueError(f"num_nodes must be one whole number, 0 or more, got {stated}")
         size.check(count, count, index.shape[1])
-        graph = formats.read(index.astype(np.int64, copy=False), self.take("edge_weight"))
+        graph = formats.read_weighted(index.astype(np.int64, copy=False), self.take("edge_weight"))
         return graph if stated is None else graph._replace(size=(count, count))
 
 
@@ -108,18 +109,18 @@ def _ids(name: str, ids: np.ndarray, ends_axis: int) -> np.ndarray:
     return ids.T if ends_axis else ids
 
 
-def _of_matrix(matrix: Any) -> formats.EdgeList:
+def _of_matrix(matrix: Any) -> Edges:
     if not formats.is_scipy(matrix):
         raise ValueError("its adjacency matrix is dense; store it as a sparse one")
     size.check(matrix.shape[0], matrix.shape[-1], matrix.nnz)
     return formats.read(matrix)
 
 
-def _mirrored(graph: formats.EdgeList) -> formats.EdgeList:
+def _mirrored(graph: Edges) -> Edges:
     """With the reverse of each edge that lacks one."""
-    (count, _), _ = formats.check_ids(graph.edges, graph.size)
-    source, target = graph.edges.long()
+    (count, _), _ = formats.check_ids(graph.pairs, graph.size)
+    source, target = graph.pairs.long()
     lacking = ~torch.isin(target * count + source, source * count + target)
-    edges = torch.cat([graph.edges, graph.edges[:, lacking].flip(0)], 1)
+    edges = torch.cat([graph.pairs, graph.pairs[:, lacking].flip(0)], 1)
     weight = None if graph.weight is None else torch.cat([graph.weight, graph.weight[lacking]])
-    return formats.EdgeList(edges, weight, graph.size)
+    return Edges(edges, weight, graph.size)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .._graph import formats
+from .._graph.edges import Edges
 from .text import quoted
 
 _NAMES = {  # less any "node" or "id"
@@ -77,7 +78,7 @@ class _Columns(NamedTuple):
     notes: list[str]
 
 
-def read(text: bytes) -> tuple[formats.EdgeList, list[str]]:
+def read(text: bytes) -> tuple[Edges, list[str]]:
     """The edges, with the ids renumbered from 0 in their order, and notes for the user."""
     rows, ids = _Rows(text), _Ids()
     try:
@@ -95,7 +96,7 @@ def read(text: bytes) -> tuple[formats.EdgeList, list[str]]:
             f"it is truncated: its header says {int(count[1]):,} edges, but it has "
             f"{edges.shape[1]:,}"
         )
-    return formats.EdgeList(edges, formats.as_tensor(found.get("weight"))), notes
+    return Edges(edges, formats.as_tensor(found.get("weight"))), notes
 
 
 def _parse(rows: _Rows, ids: _Ids) -> tuple[dict[str, np.ndarray], list[str]]:

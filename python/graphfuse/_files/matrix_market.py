@@ -4,6 +4,7 @@ import io
 import re
 
 from .._graph import formats
+from .._graph.edges import Edges
 from . import size
 from .text import quoted
 
@@ -26,7 +27,7 @@ _ENTRIES = {
 }
 
 
-def read(text: bytes) -> formats.EdgeList:
+def read(text: bytes) -> Edges:
     import scipy.io
     import scipy.sparse
 

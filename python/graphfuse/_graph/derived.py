@@ -1,6 +1,6 @@
 """Graphs made from another's edges, as PyG's attention layers make them in every call.
 
-That of a snapshot is a snapshot too, which its memo keeps for all layers and epochs.
+A graph derived from a snapshot is cached on it, so every layer and epoch reuses it.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _fork, _memory, _torch
 from . import formats, snapshots
-from .rectangular import Edges
+from .edges import Edges
 from .structure import Size, Structure
 
 
@@ -22,24 +22,32 @@ class Looped(NamedTuple):
     kept: Tensor | None  # where the former stood; None if all edges were kept
     num_loops: int
 
+    @property
+    def num_targets(self) -> int:
+        assert self.edges.size is not None
+        return self.edges.size[1]
+
 
 def with_new_loops(x: Tensor, edges: Edges) -> Looped:
-    """One loop for each id that is both a target and a source, a row of x, in place of any."""
-    size = x.shape[0], edges.num_targets
-    count = torch.sym_min(*size)
-    if (structure := _structure_of(x, edges)) is None:
-        pairs = edges.pairs
-        kept = (pairs[0] != pairs[1]).nonzero()[:, 0]
-        loops = torch.arange(count, dtype=pairs.dtype, device=pairs.device).expand(2, -1)
-        return Looped(Edges(torch.cat([pairs[:, kept], loops], 1), None, size[1]), kept, count)
-    return structure.memo.remember("new loops", lambda: _build_looped(structure, count))
+    """One loop for each id that is both a target and a source, in place of any."""
+    if (structure := _structure_of(x, edges)) is not None:
+        return looped_structure(structure)
+    assert edges.size is not None
+    pairs, count = edges.pairs, torch.sym_min(*edges.size)
+    kept = (pairs[0] != pairs[1]).nonzero()[:, 0]
+    loops = torch.arange(count, dtype=pairs.dtype, device=pairs.device).expand(2, -1)
+    return Looped(Edges(torch.cat([pairs[:, kept], loops], 1), None, edges.size), kept, count)
+
+
+def looped_structure(structure: Structure) -> Looped:
+    return structure.memo.remember("new loops", lambda: _build_looped(structure))
 
 
 @_torch.hidden_from_checkpoints
 @_fork.on_one_thread_if_forked
 @torch.inference_mode(False)  # autograd may have to save the result later
-def _build_looped(structure: Structure, count: int) -> Looped:
-    pairs, kept = structure.edges, _other_than_loops(structure)
+def _build_looped(structure: Structure) -> Looped:
+    pairs, kept, count = structure.edges, _other_than_loops(structure), min(structure.size)
     first = pairs.shape[1] if kept is None else len(kept)
     formats.check_counts(first + count, None)
     looped = _memory.empty(pairs, 2, first + count)
@@ -89,9 +97,10 @@ def without_duplicates(x: Tensor, edges: Edges) -> Edges:
 def _rewritten(
     x: Tensor, edges: Edges, key: str, rewrite: Callable[[Tensor, Size], Tensor]
 ) -> Edges:
-    size = x.shape[0], edges.num_targets
+    size = edges.size
+    assert size is not None
     if (structure := _structure_of(x, edges)) is None:
-        return Edges(rewrite(edges.pairs, size), None, size[1])
+        return Edges(rewrite(edges.pairs, size), None, size)
 
     @_torch.hidden_from_checkpoints
     @_fork.on_one_thread_if_forked
@@ -103,12 +112,13 @@ def _rewritten(
 
 
 def _structure_of(x: Tensor, edges: Edges) -> Structure | None:
-    """None where a trace has to record how the new edges are made."""
-    if _torch.is_traced(x):
+    """None for edges that were not laid out, and where a trace has to record what is done."""
+    if _torch.is_traced(x) or edges.size is None:
         return None
-    return snapshots.structure_of(edges.pairs, (x.shape[0], edges.num_targets))
+    if edges.adjacency is not None:
+        return edges.adjacency.structure
+    return snapshots.structure_of(edges.pairs, edges.size)
 
 
 def _as_edges(structure: Structure) -> Edges:
-    adjacency = snapshots.take_weight(structure, None)[0]
-    return Edges(structure.edges, None, structure.size[1], adjacency)
+    return Edges.of(snapshots.take_weight(structure, None)[0])

@@ -8,41 +8,63 @@ import torch
 from torch import Tensor
 
 from .. import _checks, _torch
-from .structure import Size
+from .edges import Edges
+from .structure import Bounds, Size
 
 MAX_COUNT = 2**31 - 1  # ids and edge offsets are 32-bit
 _INFERRED_NODES, _INFERRED_NODES_PER_EDGE = 10_000_000, 100  # docs/limits.md states both
 
 
-class EdgeList(NamedTuple):
-    """May share memory with the user's object. Ids and weights are not yet checked."""
-
-    edges: Tensor  # [2, E], row 0 the source
-    weight: Tensor | None = None
-    size: Size | None = None  # where the format states it
+class Batch(NamedTuple):
+    ids: Tensor  # [N]: each node's graph
+    size: int | None  # the number of graphs, if it is known
 
 
-def read(adjacency: Any, edge_weight: Tensor | None = None, size: Size | None = None) -> EdgeList:
-    """`size` is as the caller knows it, for formats that give only a lower bound."""
-    edges, weight, size = _dispatch(adjacency, size)
-    if edge_weight is not None:
-        weight = given_weight(edge_weight, weight, adjacency, edges)
-    elif weight is not None:
-        check_weight_form(weight, edges)
-    return EdgeList(edges, weight, size)
+def read(
+    adjacency: object, size: Bounds = (None, None), names: tuple[str, str] | None = None
+) -> Edges:
+    """The result may share memory with the user's object, and its ids are not yet checked.
+
+    `size` is as the caller knows it, by these `names`, for formats that give only a lower bound.
+    """
+    if type(adjacency) is Tensor and adjacency.layout == torch.strided:
+        return Edges(_edge_index(adjacency))
+    if is_a(adjacency, "torch_geometric", "EdgeIndex"):
+        return _from_pyg_index(adjacency, size, names)
+    edges = _from_other(adjacency, size)
+    if edges.weight is not None:
+        check_weight_form(edges.weight, edges.pairs)
+    return edges
+
+
+def read_weighted(adjacency: object, weight: object, size: Bounds = (None, None)) -> Edges:
+    edges = read(adjacency, size)
+    if weight is None:
+        return edges
+    return Edges(edges.pairs, given_weight(weight, edges, adjacency), edges.size)
 
 
 def given_weight(
-    edge_weight: Any, own: Tensor | None, adjacency: Any, edges: Tensor, heads: int | None = None
+    edge_weight: object, edges: Edges, adjacency: object, heads: int | None = None
 ) -> Tensor:
-    """`edge_weight` as a tensor, if `adjacency` has no weights of its `own`."""
-    if own is not None:
+    """`edge_weight` as [E] or [E, heads], if the `edges` of `adjacency` have no weights."""
+    if edges.weight is not None:
         raise ValueError(
             f"edge_weight was given beside a {type(adjacency).__name__} that has weights of "
             "its own; put the weights in one place"
         )
-    check_weight_form(weight := as_tensor(edge_weight), edges, heads)
+    weight = without_unit_axis(as_tensor(edge_weight), heads)
+    check_weight_form(weight, edges.pairs, heads)
     return weight
+
+
+def without_unit_axis(weight: Tensor, heads: int | None = None) -> Tensor:
+    """DGL's weights are [E, 1] or [E, H, 1], and PyG takes the first too."""
+    if not isinstance(weight, Tensor) or weight.dim() < 2 or weight.layout != torch.strided:
+        return weight
+    if heads is not None and weight.dim() == 3 and weight.shape[2] == 1:
+        weight = weight[..., 0]
+    return weight[:, 0] if weight.shape[1:] == (1,) else weight
 
 
 def check_weight_form(weight: Any, edges: Tensor, heads: int | None = None) -> None:
@@ -86,20 +108,23 @@ def inferred_size(num_nodes: int, num_edges: int) -> Size:
         raise ValueError(
             f"edge_index has the node id {num_nodes - 1}, but with {num_edges} edges the limit is "
             f"{limit} nodes unless their number is stated; renumber the nodes from 0, as "
-            f"edge_index.unique(return_inverse=True)[1] does, or pass num_nodes={num_nodes} if "
-            "that many are meant"
+            "edge_index.unique(return_inverse=True)[1] does, or if that many are meant, pass "
+            f"Graph(edge_index, num_nodes={num_nodes})"
         )
     return num_nodes, num_nodes
 
 
-def least_size(edges: Tensor, num_targets: int | None) -> Size:
-    """A size that holds the ids, where no features tell how many sources there are."""
+def settled_size(edges: Tensor, size: Bounds) -> Size:
+    """`size`, or where no features tell how many sources there are, one that holds the ids."""
+    num_sources, num_targets = size
     if num_targets is None:
         return check_ids(edges, None)[0]
+    if num_sources is not None:
+        return num_sources, num_targets
     (count, _), _ = check_ids(edges, None, is_part=True)
-    return (
-        num_targets if count <= num_targets else inferred_size(count, edges.shape[1])[0]
-    ), num_targets
+    if count <= num_targets:
+        return num_targets, num_targets
+    return inferred_size(count, edges.shape[1])[0], num_targets
 
 
 def check_ids(
@@ -144,42 +169,42 @@ def is_scipy(value: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
 
 
-def is_batch(adjacency: Any) -> bool:
-    """Whether it is several graphs side by side, and knows so."""
-    if is_a(adjacency, "torch_geometric.data", "Data"):
-        return adjacency.batch is not None and getattr(adjacency, "num_graphs", None) != 1
-    return is_a(adjacency, "dgl", "DGLGraph") and adjacency.batch_size > 1
+def batch_of(adjacency: Any) -> Batch | None:
+    """None unless it is several graphs side by side, and knows so."""
+    if is_a(adjacency, "torch_geometric.data", "Data") and adjacency.batch is not None:
+        size = getattr(adjacency, "num_graphs", None)
+        return None if size == 1 else Batch(adjacency.batch, size)
+    if is_a(adjacency, "dgl", "DGLGraph") and adjacency.batch_size > 1 and adjacency.is_homogeneous:
+        counts, num_nodes = adjacency.batch_num_nodes(), adjacency.num_nodes()
+        return Batch(torch.repeat_interleave(counts, output_size=num_nodes), adjacency.batch_size)
+    return None
 
 
-def _dispatch(adjacency: Any, size: Size | None) -> EdgeList:
-    if type(adjacency) is not Tensor and is_a(adjacency, "torch_geometric", "EdgeIndex"):
-        return _from_pyg_index(adjacency, size)
+def _from_other(adjacency: Any, size: Bounds) -> Edges:
     if isinstance(adjacency, Tensor) and adjacency.layout != torch.strided:
         return _from_torch_sparse(adjacency)
     if isinstance(adjacency, (Tensor, np.ndarray)):
-        return EdgeList(_edge_index(as_tensor(adjacency)))
+        return Edges(_edge_index(as_tensor(adjacency)))
     is_pair = isinstance(adjacency, (tuple, list)) and len(adjacency) == 2
     if is_pair and all(isinstance(ids, (Tensor, np.ndarray)) for ids in adjacency):
         sources, targets = map(as_tensor, adjacency)
         if sources.dim() != 1 or sources.shape != targets.shape:
             shapes = f"{list(sources.shape)} and {list(targets.shape)}"
             raise ValueError(f"a (source, target) pair must be two vectors [E], got {shapes}")
-        return EdgeList(
-            torch.stack([_edge_index(ids.expand(2, -1))[0] for ids in (sources, targets)])
-        )
+        return Edges(torch.stack([_edge_index(ids.expand(2, -1))[0] for ids in (sources, targets)]))
     if is_a(adjacency, "torch_geometric.data", "Data"):
         return _from_data(adjacency, size)
     if is_a(adjacency, "torch_sparse", "SparseTensor"):
         rows, columns, values = adjacency.coo()
-        return EdgeList(torch.stack([columns, rows]), values, _size(adjacency.sparse_sizes()))
+        return Edges(torch.stack([columns, rows]), values, _size(adjacency.sparse_sizes()))
     if is_a(adjacency, "dgl", "DGLGraph"):
         if len(adjacency.canonical_etypes) != 1:
             raise ValueError("a DGL graph must have one edge type; pass graph[edge_type]")
         source, _, target = adjacency.canonical_etypes[0]
-        size = adjacency.num_src_nodes(source), adjacency.num_dst_nodes(target)
+        stated = adjacency.num_src_nodes(source), adjacency.num_dst_nodes(target)
         *ends, ids = adjacency.edges(form="all", order=None)  # only COO can sort by id itself
         stored = torch.stack(ends)
-        return EdgeList(torch.empty_like(stored).index_copy_(1, ids.long(), stored), None, size)
+        return Edges(torch.empty_like(stored).index_copy_(1, ids.long(), stored), None, stated)
     if is_scipy(adjacency):
         return _from_scipy(adjacency)
     if is_a(adjacency, "networkx", "Graph"):
@@ -223,22 +248,33 @@ def _shape_hint(shape: torch.Size) -> str:
     return "row 0 holds the sources, and row 1 the targets"
 
 
-def _from_pyg_index(edge_index: Any, size: Size | None) -> EdgeList:
+def _from_pyg_index(edge_index: Any, size: Bounds, names: tuple[str, str] | None) -> Edges:
     # Its sizes are only lower bounds: PyG fills in each on demand, from the largest id it sees.
     edges, (S, T) = _edge_index(edge_index.as_tensor()), edge_index.sparse_size()
-    if size is None and (S is None) != (T is None):
+    if names is not None:
+        if (
+            size[0] is not None
+            and size[1] is not None
+            and ((S or 0) > size[0] or (T or 0) > size[1])
+        ):
+            raise ValueError(
+                f"the EdgeIndex has sparse_size {(S, T)}, but {names[0]} has {size[0]} rows and "
+                f"{names[1]}, by default as many, is {size[1]}; neither may be smaller"
+            )
+        return Edges(edges)
+    if size[0] is None and (S is None) != (T is None):
         size, _ = check_ids(edges, None)
-    if size is not None and size[0] != size[1]:
-        return EdgeList(edges, None, (max(S or 0, size[0]), max(T or 0, size[1])))
-    known = [count for count in (S, T, *(size or ())) if count is not None]
-    return EdgeList(edges, None, (max(known), max(known)) if known else None)
+    if size[0] is not None and size[1] is not None and size[0] != size[1]:
+        return Edges(edges, None, (max(S or 0, size[0]), max(T or 0, size[1])))
+    known = [count for count in (S, T, *size) if count is not None]
+    return Edges(edges, None, (max(known), max(known)) if known else None)
 
 
-def _from_data(data: Any, size: Size | None) -> EdgeList:
+def _from_data(data: Any, size: Bounds) -> Edges:
     adjacency = data.edge_index if data.edge_index is not None else getattr(data, "adj_t", None)
     if adjacency is None:
         raise ValueError("the Data object has neither edge_index nor adj_t")
-    found = read(adjacency, data.edge_weight, size)
+    found = read_weighted(adjacency, data.edge_weight, size)
     # Without one of these keys, `data.num_nodes` is a guess from the largest id.
     keys = data.keys()
     is_stated = any(key in ("x", "feat", "pos", "batch", "n_id") or "node" in key for key in keys)
@@ -255,7 +291,7 @@ def _size(shape: Any) -> Size:
     return int(shape[1]), int(shape[0])
 
 
-def _from_torch_sparse(matrix: Tensor) -> EdgeList:
+def _from_torch_sparse(matrix: Tensor) -> Edges:
     size = _size(matrix.shape)
     if matrix.layout == torch.sparse_csr:
         edges = _expand(matrix.crow_indices(), matrix.col_indices(), size[1]).flip(0)
@@ -263,10 +299,10 @@ def _from_torch_sparse(matrix: Tensor) -> EdgeList:
         edges = _expand(matrix.ccol_indices(), matrix.row_indices(), size[0])
     elif matrix.layout == torch.sparse_coo and matrix.sparse_dim() == 2:
         edges = _torch.stored_indices(matrix).flip(0)
-        return EdgeList(edges, _coo_values(matrix, edges, size), size)
+        return Edges(edges, _coo_values(matrix, edges, size), size)
     else:
         raise TypeError(f"a torch matrix must be plain COO, CSR or CSC, got {matrix.layout}")
-    return EdgeList(edges, matrix.values(), size)
+    return Edges(edges, matrix.values(), size)
 
 
 def _coo_values(matrix: Tensor, edges: Tensor, size: Size) -> Tensor:
@@ -297,28 +333,28 @@ def _expand(offsets: Tensor, minor: Tensor, lines: int) -> Tensor:
     )
 
 
-def _from_scipy(matrix: Any) -> EdgeList:
+def _from_scipy(matrix: Any) -> Edges:
     """An edge for each nonzero, so that equal matrices are equal graphs.
 
     In a torch matrix a stored zero stays an edge, since it may be learnt.
     """
-    stored = scipy_as_stored(matrix)
-    if stored.edges.numel() == 0:
+    stored = _scipy_as_stored(matrix)
+    if stored.pairs.numel() == 0:
         return stored
-    check_ids(stored.edges, stored.size)  # SciPy trusts them too
+    check_ids(stored.pairs, stored.size)  # SciPy trusts them too
     merged = matrix.tocsr(copy=True)
     # An edit may have outdated these flags.
     merged.has_sorted_indices = merged.has_canonical_format = False
     merged.sum_duplicates()
     merged.eliminate_zeros()
-    return stored if merged.nnz == stored.edges.shape[1] else scipy_as_stored(merged)
+    return stored if merged.nnz == stored.pairs.shape[1] else _scipy_as_stored(merged)
 
 
-def scipy_as_stored(matrix: Any) -> EdgeList:
+def _scipy_as_stored(matrix: Any) -> Edges:
     size, by_rows = _size(matrix.shape), matrix.format == "csr"
     if by_rows or matrix.format == "csc":  # SciPy's own conversion trusts the offsets
         edges = _expand(as_tensor(matrix.indptr), as_tensor(matrix.indices), size[by_rows])
-        return EdgeList(edges.flip(0) if by_rows else edges, as_tensor(matrix.data), size)
+        return Edges(edges.flip(0) if by_rows else edges, as_tensor(matrix.data), size)
     matrix = matrix.tocoo()
     edges = torch.stack([as_tensor(matrix.col), as_tensor(matrix.row)])
-    return EdgeList(edges, as_tensor(matrix.data), size)
+    return Edges(edges, as_tensor(matrix.data), size)

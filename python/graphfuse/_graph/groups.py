@@ -1,31 +1,25 @@
 """The graphs of a mini-batch: checking `batch`, and the group that each row belongs to."""
 
 import math
-from collections.abc import Hashable
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from .. import _axes, _checks, _torch
-from .._advice import warn_once
 from .memo import Memo, memo_for
 
 
 class Groups:
     """A group may be empty. Back ends keep their orderings of the rows in `memo`."""
 
-    def __init__(self, ids: Tensor | None = None, size: int = 1, batch: Tensor | None = None):
+    def __init__(self, ids: Tensor | None = None, size: int = 1) -> None:
         self.ids = ids  # int64 [N] in [0, G), any order; None when all rows are one group
         self.size = size  # G
-        self.batch = batch  # held, so that its `id` cannot pass to another tensor
         self.memo = Memo() if ids is None else memo_for(ids)
 
 
 ONE_GROUP = Groups()
 _FEW_GRAPHS = 256  # tables of this many rows cost less than a sort
-# Autograd holds a call's Groups until its backward, so the layers of one training step share them.
-_in_use: WeakValueDictionary[Hashable, Groups] = WeakValueDictionary()
 
 
 def graphs_of(x: Tensor, batch: Tensor | None, batch_size: int | None) -> tuple[Tensor | None, int]:
@@ -34,8 +28,6 @@ def graphs_of(x: Tensor, batch: Tensor | None, batch_size: int | None) -> tuple[
     So ids that may far outnumber the nodes give way to their ranks, which need no wait for a GPU.
     """
     if batch is None:
-        if isinstance(batch_size, int) and _torch.surely(batch_size > math.prod(x.shape[:-2])):
-            warn_once("batch_size has no effect without batch; pass each node's graph as batch")
         return None, 1
     _check_form(x, batch)
     num_nodes = x.shape[-2]
@@ -90,14 +82,8 @@ def groups_of(x: Tensor, batch: Tensor | None, batch_size: int) -> Groups:
 
     _check_form(x, batch)
     _checks.count("batch_size", batch_size)
-    version = _torch.version_of(batch)
-    key = (id(batch), version, batch_size, copies, _torch.stream_of(batch.device))
-    groups = None if version is None else _in_use.get(key)
-    ids = None if groups is None else groups.ids
-    if groups is None or ids is None or not (batch.is_cuda or ids[:num_nodes].equal(batch)):
-        ids = batch.clamp(0, max(batch_size - 1, 0)).long()  # safe even before a device assertion
-        if copies > 1:
-            ids = (torch.arange(copies, device=x.device)[:, None] * batch_size + ids).flatten()
-        groups = _in_use[key] = Groups(ids.contiguous(), copies * batch_size, batch)
-    _checks.require((ids[:num_nodes] == batch) & (batch_size > 0), _outside(batch_size))
-    return groups
+    ids = batch.clamp(0, max(batch_size - 1, 0)).long()  # safe even before a device assertion
+    _checks.require((ids == batch) & (batch_size > 0), _outside(batch_size))
+    if copies > 1:
+        ids = (torch.arange(copies, device=x.device)[:, None] * batch_size + ids).flatten()
+    return Groups(ids.contiguous(), copies * batch_size)

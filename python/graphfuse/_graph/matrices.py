@@ -1,6 +1,6 @@
 """The arrays that a sparse matrix is stored in, by which the cache recognises it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,26 +16,25 @@ _SCIPY_ARRAYS = {
 }
 
 
-class Stored(NamedTuple):
-    size: Size
-    arrays: dict[str, Tensor]  # those it has of "offsets", "rows", "columns" and "values"
+def arrays_of(matrix: Any) -> dict[str, Tensor] | None:
+    """Those it has of "offsets", "rows", "columns" and "values". Nothing is copied or checked.
 
-
-def arrays_of(matrix: Any) -> Stored | None:
-    """None for anything but a matrix with fixed values. Nothing is copied or checked."""
+    None for anything but a matrix with fixed values.
+    """
     if isinstance(matrix, Tensor):
-        if matrix.layout == torch.strided or matrix.requires_grad or matrix.dim() != 2:
-            return None
-        shape, arrays = matrix.shape, _of_torch(matrix)
-    elif formats.is_a(matrix, "torch_sparse", "SparseTensor") and not matrix.requires_grad():
+        is_fixed = matrix.layout != torch.strided and not matrix.requires_grad and matrix.dim() == 2
+        return _of_torch(matrix) if is_fixed else None
+    if formats.is_a(matrix, "torch_sparse", "SparseTensor") and not matrix.requires_grad():
         named = zip(("offsets", "columns", "values"), matrix.csr(), strict=True)
-        shape, arrays = matrix.sparse_sizes(), {name: x for name, x in named if x is not None}
-    elif formats.is_scipy(matrix) and (names := _SCIPY_ARRAYS.get(matrix.format)):
-        shape = matrix.shape
-        arrays = {name: formats.as_tensor(getattr(matrix, its)) for name, its in names.items()}
-    else:
-        return None
-    return Stored((shape[-1], shape[0]), arrays)
+        return {name: x for name, x in named if x is not None}
+    if formats.is_scipy(matrix) and (names := _SCIPY_ARRAYS.get(matrix.format)):
+        return {name: formats.as_tensor(getattr(matrix, its)) for name, its in names.items()}
+    return None
+
+
+def size_of(matrix: Any) -> Size:
+    shape = matrix.shape if hasattr(matrix, "shape") else matrix.sparse_sizes()
+    return shape[-1], shape[0]
 
 
 def _of_torch(matrix: Tensor) -> dict[str, Tensor]:

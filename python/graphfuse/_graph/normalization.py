@@ -1,61 +1,17 @@
 """Self loops and degrees: P = diag(row_scale) (A + diag(loops)) diag(col_scale)."""
 
-from enum import Enum
-from typing import Any, Literal, NamedTuple
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _checks
 from .kernels import graph_kernels
 from .memo import Memo, memo_for
+from .options import Rule
 from .structure import Adjacency, Structure
 
-# "missing" is graphfuse's rule. The other three are PyG's, one for each of its formats.
-Loops = Literal[
-    "none",
-    "missing",  # a node without a loop gets one
-    "last",  # the same, and of a node's duplicate loops only the last counts
-    "replace",  # every node gets a loop, and existing ones do not count
-    "add",  # every node gets a loop, on top of existing ones
-]
 _UNNORMALIZED = {"missing": "normalization=None", "none": "normalization=None, or normalize=False"}
-
-
-class Rule(NamedTuple):
-    normalization: str | None
-    loops: Loops
-    fill: float = 1.0  # the weight of an added loop
-
-    @staticmethod
-    def of(normalization: str | None, self_loops: bool) -> "Rule":
-        if normalization not in ("sym", "rw", None):
-            raise ValueError(f"normalization must be 'sym', 'rw' or None, got {normalization!r}")
-        return Rule(normalization, "missing" if self_loops else "none")
-
-
-class _Unstated(Enum):  # Dynamo can trace an Enum as a default, but no other object
-    """A default that can be told from the same value given by name. A signature shows the value."""
-
-    SYM = "sym"
-    LOOPS = True
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-
-UNSTATED_SYM: Any = _Unstated.SYM
-UNSTATED_LOOPS: Any = _Unstated.LOOPS
-
-
-def read_options(normalization: Any, self_loops: Any) -> tuple[str | None, bool, str]:
-    """A graph's two options, and in words those that were asked for by name and change edges."""
-    values, named = [], []
-    for name, given in (("normalization", normalization), ("self_loops", self_loops)):
-        values.append(given.value if isinstance(given, _Unstated) else given)
-        if not isinstance(given, _Unstated) and given:
-            named.append(f"{name}={given!r}")
-    return values[0], values[1], " and ".join(named)
 
 
 class Normalized(NamedTuple):
@@ -95,20 +51,26 @@ def scales(matrix: Adjacency, degree: Tensor, rule: Rule, dtype: torch.dtype, wa
         has_loop = structure.edges[0, structure.loops].long()
         added = torch.full_like(degree, rule.fill).index_fill_(0, has_loop, 0.0)
     degree = degree + added
-    if rule.normalization is not None and matrix.weight is not None:
-        _checks.require(
-            degree >= 0,
-            "edge_weight gives a node a negative degree, which cannot be normalised; for signed "
-            f"weights use {_UNNORMALIZED.get(rule.loops, 'a layer with normalize=False')}",
-            wait=wait,
-        )
-    inverse = degree.reciprocal_().nan_to_num_(posinf=0.0, neginf=0.0)
+    if matrix.weight is not None:
+        check_degrees(degree, rule, wait=wait)
+    inverse = degree.reciprocal_().nan_to_num_(math.nan, 0.0, 0.0)
     if rule.normalization == "sym":
         root = inverse.sqrt()
         return torch.stack([root, root, inverse * added, inverse], out=out)
     ones = torch.ones_like(inverse)
     row = inverse if rule.normalization == "rw" else ones
     return torch.stack([row, ones, row * added, inverse], out=out)
+
+
+def check_degrees(degree: Tensor, rule: Rule, *, wait: bool = False) -> None:
+    """Refuses a finite negative degree. A GPU is not waited for unasked: there "sym" gives NaN."""
+    if rule.normalization is None or not (wait or degree.is_cpu):
+        return
+    if ((degree < 0) & (degree > -math.inf)).any():
+        raise ValueError(
+            "edge_weight gives a node a negative degree, which cannot be normalised; for signed "
+            f"weights use {_UNNORMALIZED.get(rule.loops, 'a layer with normalize=False')}"
+        )
 
 
 def _kept(structure: Structure, dropped: Tensor, rule: Rule) -> Tensor | None:

@@ -15,21 +15,26 @@ _PIECE = 256  # neighbours summed in one run: a hub summed in one would drift in
 class _Bags(NamedTuple):
     order: Tensor  # [E] edge ids, by row
     columns: Tensor  # [E]
-    piece_starts: Tensor  # the first edge of each piece
-    row_starts: Tensor  # the first piece of each row
+    # Where each bag starts: among the edges, then among those bags, and so on. The last are rows.
+    levels: list[Tensor]
 
 
 def _bags(structure: Structure, transposed: bool) -> _Bags:
     def build() -> _Bags:
         columns, rows, _, num_rows = structure.ends(transposed)
-        order, degree = rows.argsort(stable=True), rows.bincount(minlength=num_rows)
-        pieces = (degree + _PIECE - 1) // _PIECE
-        row_starts = pieces.cumsum(0) - pieces
-        starts = (degree.cumsum(0) - degree - row_starts * _PIECE).repeat_interleave(pieces)
-        starts += _PIECE * torch.arange(len(starts), device=rows.device)
-        return _Bags(order.int(), columns[order], starts.int(), row_starts)
+        order, counts, levels = rows.argsort(stable=True), rows.bincount(minlength=num_rows), []
+        while num_rows and counts.max() > _PIECE:
+            pieces = (counts + _PIECE - 1) // _PIECE
+            starts = (_starts(counts) - _starts(pieces) * _PIECE).repeat_interleave(pieces)
+            levels.append((starts + _PIECE * torch.arange(len(starts), device=rows.device)).int())
+            counts = pieces
+        return _Bags(order.int(), columns[order], [*levels, _starts(counts).int()])
 
     return structure.memo.remember(("torch", transposed), build)
+
+
+def _starts(counts: Tensor) -> Tensor:
+    return counts.cumsum(0) - counts
 
 
 def multiply(adjacency: Adjacency, transposed: bool, x: Tensor) -> Tensor:
@@ -47,11 +52,13 @@ def sum_by_row(structure: Structure, transposed: bool, by_edge: Tensor) -> Tenso
 
 
 def _sum_bags(bags: _Bags, ids: Tensor, x: Tensor, weight: Tensor | None) -> Tensor:
-    *_, piece_starts, row_starts = bags
     if len(ids) == 0:
-        return x.new_zeros(len(row_starts), x.shape[1])
-    pieces = embedding_bag(ids, x, piece_starts, mode="sum", per_sample_weights=weight)
-    return embedding_bag(torch.arange(len(pieces), device=x.device), pieces, row_starts, mode="sum")
+        return x.new_zeros(len(bags.levels[-1]), x.shape[1])
+    sums = embedding_bag(ids, x, bags.levels[0], mode="sum", per_sample_weights=weight)
+    for starts in bags.levels[1:]:
+        in_order = torch.arange(len(sums), dtype=torch.int32, device=ids.device)
+        sums = embedding_bag(in_order, sums, starts, mode="sum")
+    return sums
 
 
 def prepare(structure: Structure) -> None:

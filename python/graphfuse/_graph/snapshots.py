@@ -3,7 +3,7 @@
 An op sees only tensors. Nobody can edit a snapshot, so its address identifies it while it lives.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from weakref import WeakValueDictionary
 
 import torch
@@ -13,7 +13,7 @@ from .. import _backends, _checks, _memory, _torch
 from .._precision import compute_dtype
 from .formats import check_counts, check_ids
 from .kernels import cpp_kernels, graph_kernels
-from .structure import Adjacency, Size, Structure
+from .structure import Adjacency, Bounds, Size, Structure
 
 _FEW_VALUES = 2048  # torch compares so many in the time that a native call takes to start
 _INDEX_DTYPES = set(_checks.INDEX_DTYPES)
@@ -51,15 +51,25 @@ def _copy_edges(index: Tensor, size: Size | None) -> Structure:
     return Structure(edges, size, _torch.true_positions(is_loop, num_loops) if has_loops else None)
 
 
-def matches(snapshot: Tensor | None, x: Tensor) -> bool:
-    """Whether x has the values of a snapshot, in whatever dtype. A GPU waits."""
-    if snapshot is None or snapshot.shape != x.shape or snapshot.device != x.device:
+def are_equal(pairs: Iterable[tuple[Tensor | None, Tensor | None]]) -> list[bool]:
+    """Whether each snapshot has its tensor's values, in any dtype. A GPU is waited for once."""
+    answers = [_compare(snapshot, x) for snapshot, x in pairs]
+    pending = [answer for answer in answers if isinstance(answer, Tensor)]
+    found = iter(_torch.read_all(pending) if pending else ())
+    return [bool(next(found)) if isinstance(answer, Tensor) else answer for answer in answers]
+
+
+def _compare(snapshot: Tensor | None, x: Tensor | None) -> Tensor | bool:
+    if snapshot is None or x is None:
+        return snapshot is x
+    if snapshot.shape != x.shape or snapshot.device != x.device:
         return False
-    if x.numel() < _FEW_VALUES:
-        return snapshot.equal(x)
+    if not x.is_cpu:
+        return (snapshot == x).all()
     is_alike = snapshot.dtype == x.dtype or {snapshot.dtype, x.dtype} == _INDEX_DTYPES
-    is_simple = is_alike and x.element_size() in (4, 8) and _is_in_memory(x)
-    if is_simple and _backends.builder_for(x.device) == "cpp":
+    is_simple = is_alike and x.dim() <= 2 and x.element_size() in (4, 8)
+    is_worth_it = is_simple and x.numel() >= _FEW_VALUES and _is_in_memory(x)
+    if is_worth_it and _backends.builder_for(x.device) == "cpp":
         return cpp_kernels().are_equal(snapshot, x)
     return snapshot.equal(x)
 
@@ -69,13 +79,10 @@ def _is_in_memory(x: Tensor) -> bool:
     return not _torch.needs_dispatcher((x,), (0,)) and not x.is_neg() and x.data_ptr() != 0
 
 
-def take_weight(
-    structure: Structure, weight: Tensor | None, *, wait: bool = False
-) -> tuple[Adjacency, Tensor | None]:
+def take_weight(structure: Structure, weight: Tensor | None) -> tuple[Adjacency, Tensor | None]:
     """The weighted matrix, and the copy of `weight` in it, still attached to autograd."""
     copy = None
     if weight is not None:
-        _checks.finite_weights(weight, wait=wait)
         tracked = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(tracked):
             copy = weight.to(compute_dtype(weight.dtype), copy=True).contiguous()
@@ -85,11 +92,11 @@ def take_weight(
     return adjacency, copy
 
 
-def structure_of(edges: Tensor, size: Size) -> Structure | None:
+def structure_of(edges: Tensor, size: Bounds) -> Structure | None:
     return _structures.get((_identity(edges), size))
 
 
-def find(edges: Tensor, weight: Tensor | None, size: Size) -> Adjacency | None:
+def find(edges: Tensor, weight: Tensor | None, size: Bounds) -> Adjacency | None:
     """The matrix, if `edges` is a snapshot. `weight` is copied if it is none itself."""
     if found := _adjacencies.get((_identity(edges), _identity(weight), size)):
         return found

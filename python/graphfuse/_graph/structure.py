@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .learnt import Watch
 from .memo import Memo, memo_for
 
 Size = tuple[int, int]  # (S, T)
+Bounds = tuple[int | None, int | None]  # a Size of which only the ids can tell a part
 
 # On a CPU, clustering costs about as much as it saves over so many `Structure.passes`.
 PASSES_BEFORE_CLUSTERING = 32
@@ -25,9 +25,7 @@ class Structure:
     def __init__(self, edges: Tensor, size: Size, loops: Tensor | None = None) -> None:
         self.edges = edges  # int32 [2, E], row 0 the source
         self.size = size
-        self.loops = (
-            loops  # if S = T and there are any, the ids of the edges from i to i, ascending
-        )
+        self.loops = loops  # if S = T and there are any: the ids of the edges i -> i, ascending
         self.memo = memo_for(edges, loops)
         # On the CPU, how often 128 bytes have been gathered along every edge: of A, and of its
         # transpose. It tells which further work on the graph would be small beside that.
@@ -47,7 +45,6 @@ class Adjacency:
     weight: Tensor | None  # [E], or [E, H] with heads, in float32 or float64; None for ones
     memo: Memo  # for whatever depends on the weights
     last_call: Any = None  # an op's own; it must not refer to this object, or that would be a cycle
-    watch: Watch | None = None  # on the parameter behind a Graph's weights, until it moves
 
     @staticmethod
     def of(structure: Structure, weight: Tensor | None = None) -> "Adjacency":

@@ -1,7 +1,7 @@
 """The one way from a call to its kernel, with autograd and torch.library where they are needed.
 
 Exported programs name the ops and their arguments, so a schema may only gain arguments, at its
-end and with defaults. Inductor's cache on disk relies on the shapes of the outputs, so those stay.
+end and with defaults.
 """
 
 import re

@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -46,9 +45,9 @@ class Run:
 def build_model(settings: Settings, inputs: int, outputs: int) -> NodeClassifier:
     names = ("dropout", "norm", "e", "gamma", *MODEL_OPTIONS[settings.model])
     options = {name: getattr(settings, name) for name in names}
-    with warnings.catch_warnings():  # the command has said so, in terms of its own flags
-        warnings.filterwarnings("ignore", "alpha=.* is a smoothing weight")
-        return _MODELS[settings.model](inputs, settings.hidden, outputs, **options)
+    if settings.model == "appnp" and 0 < settings.alpha < 1:  # which only --teleport gives
+        options["teleport"] = 1 / (1 + options.pop("alpha"))
+    return _MODELS[settings.model](inputs, settings.hidden, outputs, **options)
 
 
 class Trainer:

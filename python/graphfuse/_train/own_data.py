@@ -40,7 +40,7 @@ def load(path: Path, *, own_splits: bool = True) -> Dataset:
     _files.name_unused(path, arrays)
     if graph.weight is not None and (graph.weight != 1).any():
         _files.tell(path, "ignoring the edges' weights")
-    edge_index = to_undirected(remove_self_loops(graph.edges.long())[0], num_nodes=len(y))
+    edge_index = to_undirected(remove_self_loops(graph.pairs.long())[0], num_nodes=len(y))
     return Dataset(x, edge_index, y, splits)
 
 

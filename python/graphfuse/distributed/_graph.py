@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .. import _backends, _checks
 from .._graph import formats
-from .._graph.normalization import UNSTATED_LOOPS, UNSTATED_SYM, Rule, read_options
-from .._graph.view import GraphView
+from .._graph.edges import Edges
+from .._graph.options import Normalization, Options, SelfLoops
 from .._ops.norm.kernels import NormOptions
 from .._ops.propagate import calls
 from .._ops.propagate.schedule import Schedule
@@ -59,15 +59,15 @@ class ShardedGraph(calls.Sharded):
         *,
         num_nodes: int | None = None,
         boundaries: Sequence[int] | Tensor | None = None,
-        normalization: str | None = UNSTATED_SYM,
-        self_loops: bool = UNSTATED_LOOPS,
+        normalization: Normalization = ...,
+        self_loops: SelfLoops = ...,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         ranks = Ranks.of(process_group)
         with ranks.together() as settings:
-            normalization, self_loops, self._named_options = read_options(normalization, self_loops)
-            rule = Rule.of(normalization, self_loops)
-            index, weight, stated = formats.read(adjacency, edge_weight)
+            self._options = Options(normalization, self_loops)
+            rule = self._options.rule()
+            index, weight, stated, *_ = formats.read_weighted(adjacency, edge_weight)
             cuts = None
             if boundaries is not None:
                 cuts = _partition.checked_boundaries(boundaries, ranks.size)
@@ -75,11 +75,16 @@ class ShardedGraph(calls.Sharded):
             size = None if num_nodes is None else (num_nodes, num_nodes)
             (nodes_seen, _), _ = formats.check_ids(index, size, is_part=True)
             index, weight = _partition.sorted_by_target(index, _checked_weight(weight))
-            settings.update(num_nodes=num_nodes, boundaries=cuts, normalization=normalization)
-            settings.update({"self_loops": bool(self_loops), "the device type": index.device.type})
+            settings.update(num_nodes=num_nodes, boundaries=cuts, normalization=rule.normalization)
+            settings.update(
+                {"self_loops": rule.loops != "none", "the device type": index.device.type}
+            )
 
-        own = (nodes_seen, index.shape[1], None if weight is None else weight.dtype)
-        sizes, counts, dtypes = zip(*ranks.gather_objects(own), strict=True)
+        dtype = None if weight is None else weight.dtype
+        own = (nodes_seen, index.shape[1], dtype, _partition.fingerprint(index, weight))
+        sizes, counts, dtypes, fingerprints = zip(*ranks.gather_objects(own), strict=True)
+        _partition.check_distinct(counts, fingerprints)
+        self._is_weighted = any(dtype is not None for dtype in dtypes)
         self._num_edges: int = sum(counts)
         if num_nodes is None:
             formats.inferred_size(max(sizes), self._num_edges)  # refuses a stray id on every rank
@@ -148,7 +153,7 @@ class ShardedGraph(calls.Sharded):
         # Ranks that disagree would wait for each other, or read one another's rows as garbage.
         with shard.ranks.together(self.device) as settings:
             self._check_call(z, schedule, batch)
-            view = GraphView(shard.inner.structure.edges, None, shard.rule)
+            view = Edges(shard.inner.structure.edges, rule=shard.rule)
             iterate = calls.runner(z, view, schedule, None, 1, every_step)
             recurrence = sharded_recurrence(shard, schedule, every_step, self.num_nodes, dtype)
             settings.update(_facts(z, z.requires_grad or (h is not None and h.requires_grad)))
@@ -169,6 +174,8 @@ class ShardedGraph(calls.Sharded):
             self._check_features(x)
             if reduce not in ("sum", "mean"):
                 raise ValueError(f"a ShardedGraph takes reduce='sum' or 'mean', got {reduce!r}")
+            is_rw = reduce == "mean" and not self._is_weighted
+            self._options.check_unused("spmm", "rw" if is_rw else None)
             if edge_weight is not None:
                 raise ValueError(
                     "edge_weight was given beside a ShardedGraph; build the graph with it"
@@ -248,7 +255,6 @@ def _checked_weight(weight: Tensor | None) -> Tensor | None:
             "a ShardedGraph gives edge_weight no gradient, but it needs one; "
             "pass edge_weight.detach()"
         )
-    _checks.finite_weights(weight, wait=True)
     return weight
 
 

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from .. import _backends
 from .._graph.groups import Groups, groups_of
 from .._ops.dropout.kernels import Epilogue
+from .._ops.dropout.mask import on_rank
 from .._ops.norm import ops
 from .._ops.norm.kernels import Grad, Known, Norm, NormKernels, NormOptions, norm_kernels
 from .._ops.propagate.calls import Sharded
@@ -62,6 +63,8 @@ class NormGroup:
     def resnorm(self, x: Tensor, options: NormOptions, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
         """ResNorm over the rows [..., n, D] of all ranks, and its `Norm.summary`."""
         backend, rows = _backends.name_for(x.device), with_phantom(x)
+        if epilogue.seed is not None:
+            epilogue = epilogue._replace(seed=on_rank(epilogue.seed, self.ranks.rank))
         kernels = NormAcrossRanks(norm_kernels(backend), self.ranks, rows is not x)
         binding = ops.NormBinding(
             kernels, groups_of(rows, None, 1), options, epilogue, spans_ranks=True

@@ -9,6 +9,9 @@ from torch import Tensor
 from .. import _checks
 from ._ranks import Ranks
 
+_HASHED_EDGES = 1 << 22  # at a time, which bounds the temporaries
+_MULTIPLIER = 0x2545F4914F6CDD1D
+
 
 def checked_boundaries(boundaries: Any, num_ranks: int) -> tuple[int, ...]:
     if hasattr(boundaries, "tolist"):
@@ -57,6 +60,32 @@ def sorted_by_target(index: Tensor, weight: Tensor | None) -> tuple[Tensor, Tens
     index = index.int()
     order = index[1].argsort(stable=True)
     return index[:, order], None if weight is None else weight[order]
+
+
+def fingerprint(index: Tensor, weight: Tensor | None) -> int:
+    """A hash of int32 edges and their weights, which does not depend on their order."""
+    total = 0
+    for first in range(0, index.shape[1], _HASHED_EDGES):
+        sources, targets = index[:, first : first + _HASHED_EDGES].long()
+        bits = sources << 32 | targets
+        if weight is not None:
+            values = weight[first : first + _HASHED_EDGES].float().view(torch.int32)
+            bits = bits * _MULTIPLIER + values
+        for _ in range(2):
+            bits = (bits ^ bits >> 31) * _MULTIPLIER
+        total += int(bits.sum())
+    return total % 2**64
+
+
+def check_distinct(counts: Sequence[int], fingerprints: Sequence[int]) -> None:
+    """The graph is the sum of the parts, so ranks that all load one file would multiply it."""
+    first_with: dict[tuple[int, int], int] = {}
+    for rank, part in enumerate(zip(counts, fingerprints, strict=True)):
+        if counts[rank] and (first := first_with.setdefault(part, rank)) != rank:
+            raise ValueError(
+                f"the ranks {first} and {rank} gave the same edges, which would count twice; give "
+                "each edge to one rank only, such as edge_index[:, rank::world_size]"
+            )
 
 
 def send_to_owners(

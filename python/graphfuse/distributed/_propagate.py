@@ -36,7 +36,7 @@ class ShardKernels:
     def __init__(self, backend: str, shard: Shard) -> None:
         self._local, self._shard = propagate_kernels(backend), shard
         self.norm = NormAcrossRanks(norm_kernels(backend), shard.ranks, shard.num_rows == 0)
-        self.edge_dots, self.dropout_scales = self._local.edge_dots, self._local.dropout_scales
+        self.edge_dots = self._local.edge_dots
 
     def plan(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise AssertionError("rows are exchanged between steps, so no one call can take them all")

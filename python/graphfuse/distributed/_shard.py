@@ -13,7 +13,8 @@ from .. import _backends
 from .._graph import snapshots
 from .._graph.kernels import graph_kernels
 from .._graph.memo import memo_for
-from .._graph.normalization import Normalized, Rule, scales
+from .._graph.normalization import Normalized, scales
+from .._graph.options import Rule
 from .._graph.structure import Adjacency
 from .._ops.propagate.kernels import Operator
 from ._partition import count_by_owner

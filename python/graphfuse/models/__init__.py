@@ -2,8 +2,9 @@
 
 Every model is called as ``model(x, graph)`` and returns logits. ``x`` is dense, torch-sparse or
 `SparseFeatures`; ``graph`` is an ``edge_index`` or, to lay it out only once, the result of
-``model.build_graph(edge_index, num_nodes)``. A Graph built otherwise brings its own options,
-except to GATv2. PairNorm, GraphNorm and DiffGroupNorm need PyG.
+``model.build_graph(edge_index, num_nodes)``. A Graph that names other options than the model's is
+refused, but GCN and GCNStar take the Graph's. A batch of graphs is normalised graph by graph.
+PairNorm, GraphNorm and DiffGroupNorm need PyG.
 """
 
 from ._decoupled import APPNP, GCNPlus

@@ -1,30 +1,17 @@
 """One layer of GATv2's attention, over features that are projected already."""
 
-import importlib.util
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import graphfuse as gf
-
-from .._graph import derived, rectangular
-
-
-def make_attention(channels: int, heads: int, dropout: float) -> nn.Module:
-    """The drop-in `GATv2Conv` if PyG is there, since explainers see only PyG's kind of layer."""
-    if importlib.util.find_spec("torch_geometric") is None:
-        return Attention(channels, heads, dropout)
-    from ..pyg import GATv2Conv
-
-    layer = GATv2Conv(channels, channels // heads, heads, dropout=dropout, bias=False)
-    layer.lin_l = layer.lin_r = nn.Identity()  # they would need the model's input dense
-    return layer
+from .._graph import intake
+from .._ops.attention.functions import attend
+from .._ops.attention.kernels import Inputs
 
 
 class Attention(nn.Module):
-    """The same function and `state_dict`, without PyG."""
+    """Every node gets one self loop. The `state_dict` is that of PyG's GATv2Conv."""
 
     def __init__(self, channels: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -32,9 +19,18 @@ class Attention(nn.Module):
         bound = math.sqrt(6 / (heads + width))  # Glorot's
         self.att = nn.Parameter(torch.empty(1, heads, width).uniform_(-bound, bound))
 
-    def forward(self, x: tuple[Tensor, Tensor], graph: Any) -> Tensor:
+    @staticmethod
+    def of(stored: nn.Module) -> "Attention":
+        """In place of the GATv2Conv that an older pickle holds."""
+        layer = Attention.__new__(Attention)
+        nn.Module.__init__(layer)
+        layer.dropout, layer.att = stored.dropout, stored.att  # type: ignore[assignment]
+        return layer.train(stored.training)
+
+    def forward(self, x: tuple[Tensor, Tensor], graph: object) -> Tensor:
         source, target = (end.unflatten(1, self.att.shape[1:]) for end in x)
-        given = rectangular.laid_out(source, graph, None, target.shape[0])
-        edges = derived.with_new_loops(source, given).edges
-        dropout = self.dropout if self.training else 0.0
-        return gf.gatv2(source, target, self.att[0], edges, dropout=dropout).flatten(1)
+        intake.options_of(graph).check_layer(self, ..., True)
+        edges = intake.laid_out(source, graph, intake.Need.square(x[0]))
+        inputs = Inputs(source, None, target, self.att[0], None, None)
+        numbers = 0.2, self.dropout if self.training else 0.0, 0.0
+        return attend("gatv2", inputs, edges, False, numbers, new_loops=True).flatten(1)

@@ -1,18 +1,21 @@
 """What every model shares: weights, dropout, and the forms its inputs may take."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import graphfuse as gf
 
+from .._graph import intake
+from .._graph.formats import Batch
 from .._ops.dropout.kernels import Epilogue
+from .._ops.propagate.pyg_tools import WithoutMessages
 from ._features import Features, SparseFeatures, dense_dropout, dropout
+from ._norms import normalize
 
 
-class NodeClassifier(nn.Module):
+class NodeClassifier(WithoutMessages):
     """Layer i has ``weights[i]``, of shape ``[in, branches * out]``, and ``biases[i]``."""
 
     _branches = 1  # linear maps per layer; they sit side by side so that x is read once
@@ -30,7 +33,7 @@ class NodeClassifier(nn.Module):
         )
         self.biases = nn.ParameterList(torch.zeros(width) for width in widths[1:])
 
-    def build_graph(self, edge_index: Tensor, num_nodes: int) -> Any:
+    def build_graph(self, edge_index: Tensor, num_nodes: int) -> gf.Graph:
         """The graph in the form this model propagates over, to pass to every later call."""
         return gf.Graph(edge_index, num_nodes=num_nodes)
 
@@ -38,22 +41,22 @@ class NodeClassifier(nn.Module):
         """Logits, ``[N, out_channels]``."""
         if isinstance(x, Tensor) and x.layout != torch.strided:
             x = SparseFeatures(x)
-        if not isinstance(graph, gf.Graph):
-            graph = self.build_graph(graph, x.shape[-2])
-        return self._logits(self._drop(x), graph)
+        return self._logits(self._drop(x), graph, intake.batch_of(graph))
 
-    def _logits(self, x: Features, graph: Any) -> Tensor:
+    def _logits(self, x: Features, graph: object, batch: Batch | None) -> Tensor:
         raise NotImplementedError
 
     def _drop(self, x: Features) -> Features:
         return dropout(x, self.dropout) if self.training else x
 
-    def _activate(self, h: Tensor, norm: nn.Module | None = None) -> Tensor:
+    def _activate(
+        self, h: Tensor, norm: nn.Module | None = None, batch: Batch | None = None
+    ) -> Tensor:
         """dropout(relu(norm(h))). The norm stays a bare one, which is what hooks on it observe."""
         p = self.dropout if self.training else 0.0
         if isinstance(norm, gf.FusedResNorm) and norm._can_take_epilogue():
-            return norm._normalize(h, Epilogue.draw(h, "relu", p))
-        return dense_dropout(h if norm is None else norm(h), p, activation="relu")
+            return norm._normalize(h, Epilogue.draw(h, "relu", p), *(batch or ()))
+        return dense_dropout(h if norm is None else normalize(norm, h, batch), p, activation="relu")
 
 
 def _glorot(rows: int, columns: int) -> Tensor:

@@ -4,10 +4,11 @@ from torch import Tensor
 
 import graphfuse as gf
 
-from .._advice import warn_once
+from .. import _checks
+from .._graph.formats import Batch
 from ._base import NodeClassifier
 from ._features import Features, project
-from ._norms import make_norm
+from ._norms import make_norm, normalize
 
 
 class GCNPlus(NodeClassifier):
@@ -57,26 +58,25 @@ class GCNPlus(NodeClassifier):
             normalization=normalization,
         )
         self.norm = make_norm("none" if every_step else norm, out_channels, e, gamma)
-        _warn_of_teleport(alpha)
 
     def build_graph(self, edge_index: Tensor, num_nodes: int) -> gf.Graph:
         return gf.Graph(edge_index, num_nodes=num_nodes, normalization=self.normalization)
 
-    def _logits(self, x: Features, graph: gf.Graph) -> Tensor:
+    def _logits(self, x: Features, graph: object, batch: Batch | None) -> Tensor:
         h = self._activate(project(x, self.weights[0]) + self.biases[0])
         if self._propagate_hidden:
             z = project(self.propagation(h, graph), self.weights[1])
         else:
             z = self.propagation(project(h, self.weights[1]), graph)
         # Unlike W2, the bias does not commute: rows of the "sym" operator do not sum to one.
-        return self.norm(z + self.biases[1])
+        return normalize(self.norm, z + self.biases[1], batch)
 
 
 class APPNP(NodeClassifier):
     """``norm(PageRank(MLP(X)))``, as in the ResNorm paper's Table III; ResNorm is fused.
 
-    ``alpha`` is GCN+'s smoothing weight: the teleport probability is ``1 / (1 + alpha)``. The
-    other arguments are `GCNPlus`'s too.
+    Give the ``teleport`` probability, by default 0.1, or else GCN+'s smoothing weight ``alpha``, of
+    1 or more: teleport = 1 / (1 + alpha). The other arguments are `GCNPlus`'s.
 
     >>> model = models.APPNP(16, 32, 4, K=10)
     >>> model(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]])).shape
@@ -90,7 +90,8 @@ class APPNP(NodeClassifier):
         out_channels: int,
         *,
         K: int = 16,
-        alpha: float = 9.0,
+        alpha: float | None = None,
+        teleport: float | None = None,
         dropout: float = 0.5,
         norm: str = "none",
         e: float = 0.1,
@@ -99,19 +100,25 @@ class APPNP(NodeClassifier):
         super().__init__([in_channels, hidden_channels, out_channels], dropout)
         last = make_norm(norm, out_channels, e, gamma)
         fused = last if isinstance(last, gf.FusedResNorm) else None
-        self.propagation = gf.FusedGCNPlus(K, alpha=alpha, norm=fused)
+        self.propagation = gf.FusedGCNPlus(K, alpha=_smoothing(alpha, teleport), norm=fused)
         self.norm = last if fused is None else make_norm("none", out_channels, e, gamma)
-        _warn_of_teleport(alpha)
 
-    def _logits(self, x: Features, graph: gf.Graph) -> Tensor:
+    def _logits(self, x: Features, graph: object, batch: Batch | None) -> Tensor:
         h = self._activate(project(x, self.weights[0]) + self.biases[0])
-        return self.norm(self.propagation(project(h, self.weights[1]) + self.biases[1], graph))
+        z = self.propagation(project(h, self.weights[1]) + self.biases[1], graph)
+        return normalize(self.norm, z, batch)
 
 
-def _warn_of_teleport(alpha: float) -> None:
-    if alpha < 1:
-        warn_once(
-            f"alpha={alpha:g} is a smoothing weight, which gives a teleport probability of "
-            f"{1 / (1 + alpha):.2f}; for a teleport probability of {alpha:g}, which APPNP's paper "
-            f"calls alpha, pass alpha={(1 - alpha) / alpha:.4g}"
-        )
+def _smoothing(alpha: float | None, teleport: float | None) -> float:
+    if teleport is None:
+        if 0 < (alpha := 9.0 if alpha is None else _checks.number("alpha", alpha)) < 1:
+            raise ValueError(
+                f"alpha={alpha:g} is a smoothing weight here, which would teleport with "
+                f"probability {1 / (1 + alpha):.2f}; for APPNP's own alpha pass teleport={alpha:g}"
+            )
+        return alpha
+    if alpha is not None:
+        raise ValueError("teleport and alpha set the same thing; pass only one of them")
+    if not 0 < _checks.number("teleport", teleport) < 1:
+        raise ValueError(f"teleport must lie between 0 and 1, got {teleport}")
+    return (1 - teleport) / teleport

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 import graphfuse as gf
 
 from .. import _checks
-from .._graph.formats import is_a
-from ._attention import make_attention
+from .._graph import intake
+from .._graph.formats import Batch
+from ._attention import Attention
 from ._base import NodeClassifier
 from ._features import Features, project
-from ._norms import make_norm
+from ._norms import make_norm, normalize
 
 
 class _Stack(NodeClassifier):
@@ -34,15 +35,15 @@ class _Stack(NodeClassifier):
         super().__init__([in_channels, *widths], dropout)
         self.norms = nn.ModuleList(make_norm(norm, width, e, gamma) for width in widths)
 
-    def _aggregate(self, h: Tensor, graph: Any, layer: int) -> Tensor:
+    def _aggregate(self, h: Tensor, graph: object, layer: int) -> Tensor:
         raise NotImplementedError
 
-    def _logits(self, x: Features, graph: Any) -> Tensor:
+    def _logits(self, x: Features, graph: object, batch: Batch | None) -> Tensor:
         for layer, norm in enumerate(self.norms):
             h = self._aggregate(project(x, self.weights[layer]), graph, layer) + self.biases[layer]
             if layer + 1 < len(self.norms):
-                x = self._activate(h, norm)
-        return norm(h)
+                x = self._activate(h, norm, batch)
+        return normalize(norm, h, batch)
 
 
 class GCN(_Stack):
@@ -60,7 +61,7 @@ class GCN(_Stack):
     torch.Size([3, 4])
     """
 
-    def _aggregate(self, h: Tensor, graph: gf.Graph, layer: int) -> Tensor:
+    def _aggregate(self, h: Tensor, graph: object, layer: int) -> Tensor:
         return gf.propagate(h, graph)
 
 
@@ -90,12 +91,16 @@ class GCNStar(_Stack):
         self.alpha = alpha
         self.repulsion = repulsion
 
-    def _aggregate(self, h: Tensor, graph: gf.Graph, layer: int) -> Tensor:
+    def _aggregate(self, h: Tensor, graph: object, layer: int) -> Tensor:
         # With H = 0 a GCN+ step is the kernel times (alpha + beta) / (1 + alpha + beta).
         step = gf.gcn_plus_step(
             h, torch.zeros_like(h), graph, alpha=self.alpha, repulsion=self.repulsion
         )
-        return step * (1 + 1 / (self.alpha + self.repulsion / graph.num_targets))
+        size: int | Tensor = max(h.shape[-2], 1)
+        if (batch := intake.batch_of(graph)) is not None:
+            ids, ones = batch.ids, torch.ones_like(batch.ids)
+            size = ids.new_zeros(batch.size or len(ids)).index_add_(0, ids, ones)[ids, None].to(h)
+        return step * (1 + 1 / (self.alpha + self.repulsion / size))
 
 
 class GraphSAGE(_Stack):
@@ -111,16 +116,10 @@ class GraphSAGE(_Stack):
     def build_graph(self, edge_index: Tensor, num_nodes: int) -> gf.Graph:
         return gf.Graph(edge_index, num_nodes=num_nodes, normalization="rw", self_loops=False)
 
-    def _aggregate(self, h: Tensor, graph: gf.Graph, layer: int) -> Tensor:
-        if graph.normalization != "rw":
-            raise ValueError(
-                "GraphSAGE takes the mean of the neighbours, but the Graph has normalization="
-                f"{graph.normalization!r}; make it with model.build_graph(edge_index, num_nodes)"
-            )
+    def _aggregate(self, h: Tensor, graph: object, layer: int) -> Tensor:
+        intake.options_of(graph).check_layer(self, "rw", False)
         neighbours, root = h.chunk(2, dim=-1)
-        if h.dim() == 2 and graph._weight is None and not graph.self_loops:
-            return gf.spmm(graph, neighbours, "mean") + root
-        return gf.propagate(neighbours, graph) + root  # it takes loops, weights and leading axes
+        return gf.propagate(neighbours, graph, normalization="rw", self_loops=False) + root
 
 
 class GATv2(_Stack):
@@ -155,23 +154,16 @@ class GATv2(_Stack):
         if not 0 <= attention_dropout < 1:
             raise ValueError(f"attention_dropout must be in [0, 1), got {attention_dropout}")
         self.attentions = nn.ModuleList(
-            make_attention(len(bias), 1 if bias is self.biases[-1] else heads, attention_dropout)
+            Attention(len(bias), 1 if bias is self.biases[-1] else heads, attention_dropout)
             for bias in self.biases
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if any(is_a(layer, "torch_geometric.nn", "GATv2Conv") for layer in self.attentions):
-            from ..pyg._swap import swap_layers
+        for position, layer in enumerate(self.attentions):
+            if not isinstance(layer, Attention):
+                self.attentions[position] = Attention.of(layer)
 
-            list(swap_layers(self.attentions))  # version 0.1.0 stored PyG's own layers
-
-    def build_graph(self, edge_index: Tensor, num_nodes: int) -> Any:
-        """A tensor stays one, as explainers and tracers need. The layers lay it out once."""
-        if not isinstance(edge_index, Tensor):
-            return super().build_graph(edge_index, num_nodes)
-        return edge_index if edge_index.dtype == torch.int32 else edge_index.long()
-
-    def _aggregate(self, h: Tensor, graph: Any, layer: int) -> Tensor:
+    def _aggregate(self, h: Tensor, graph: object, layer: int) -> Tensor:
         source, target = (half.contiguous() for half in h.chunk(2, dim=-1))
         return self.attentions[layer]((source, target), graph)

@@ -9,20 +9,18 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size, SparseTensor
 
 from .. import _torch
+from .._graph import intake
 from .._graph.graph import Graph
-from .._ops.spmm.functions import spmm
+from .._ops.spmm import functions as spmm
+from . import _messages
 from ._base import FusedLayer
-from ._few_edges import reduce_if_few
 from ._linear import add_bias, add_linear, commutes, own_result
 from ._obstacles import (
     REDUCTIONS,
-    as_vector,
     ends,
     in_ends,
-    in_values,
     is_eager,
     is_matrix,
-    is_plain_index,
     stated_size,
 )
 
@@ -40,11 +38,9 @@ class _Aggregating(FusedLayer):
             return reason
         if x.dim() > 2 and 0 in x.shape[:-2]:
             return "x is an empty batch"
-        if edge_weight is None and is_plain_index(adjacency):
-            return None  # the usual call, which nothing below concerns
         if is_matrix(adjacency) and not self.fuse:  # PyG then has other rules for its values
             return "its fuse is False"
-        return in_values(adjacency, edge_weight, signed=True)
+        return None
 
     def _aggregate(
         self, x: Tensor, target: Any, adjacency: Any, edge_weight: Any, size: Size
@@ -57,19 +53,18 @@ class _Aggregating(FusedLayer):
         reduce, num_targets = REDUCTIONS[self.aggr], _num_targets(target, adjacency, size)
         if isinstance(edge_weight, Tensor):
             x = x.to(torch.promote_types(x.dtype, edge_weight.dtype))
-            edge_weight = as_vector(edge_weight)
-        if self.flow != "source_to_target":
-            adjacency = adjacency.flip(0)
-        if is_plain_index(adjacency):
-            direct = reduce_if_few(adjacency, x, reduce, edge_weight, num_targets)
-            if direct is not None:
-                return direct
-        elif isinstance(adjacency, SparseTensor):
+        need = intake.Need(x.shape[0], num_targets, ("x", "the number of targets"))
+        reverse = self.flow != "source_to_target"
+        if _messages.are_few(x, adjacency, x.shape[1]):
+            edges = intake.as_given(x, adjacency, need, edge_weight)
+            return _messages.reduce(intake.turned(edges, reverse), x, reduce)
+        if isinstance(adjacency, SparseTensor):
             if adjacency.has_value() and not self._uses_sparse_tensor_values:
                 adjacency = adjacency.set_value(None, layout=None)
         elif reduce != "sum" and isinstance(adjacency, Tensor) and adjacency.is_sparse:
             adjacency = adjacency.coalesce()  # duplicate entries are one edge to PyG
-        return spmm(adjacency, x, reduce, edge_weight=edge_weight, num_targets=num_targets)
+        edges = intake.laid_out(x, adjacency, need, edge_weight, reverse)
+        return spmm.apply(x, edges, reduce, states_targets=num_targets is not None)
 
     def _aggregate_linear(
         self, lin: Any, x: Tensor, target: Any, adjacency: Any, edge_weight: Any, size: Size

@@ -10,15 +10,17 @@ from torch_geometric.typing import Size, SparseTensor
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from .. import _checks, _torch
-from .._graph import derived, rectangular
+from .._graph import derived, formats, intake
+from .._graph.edges import Edges
 from .._graph.graph import Graph
-from .._ops.attention.arguments import graph_for
+from .._ops.attention.arguments import check_edge_term, check_nodes
 from .._ops.attention.functions import attend
 from .._ops.attention.kernels import Inputs
-from . import _loop_attributes
+from .._ops.attention.wide_terms import is_wide
+from . import _loop_attributes, _messages
 from ._base import FusedLayer
 from ._linear import is_bare
-from ._obstacles import in_ends, in_values, is_matrix, stated_size
+from ._obstacles import in_ends, is_matrix, stated_size
 
 _NAMES = ("x", "the number of targets")
 
@@ -41,9 +43,7 @@ class AttendingLayer(FusedLayer):
         if wants_weights or (attr is not None and self._adds_loops()):
             return "PyG has rules of its own for the entries of a matrix"
         values = adjacency.storage.value() if isinstance(adjacency, SparseTensor) else None
-        if values is not None and values.dim() > 1:
-            return "the matrix holds edge features"
-        return in_values(adjacency, None, signed=True)
+        return "the matrix holds edge features" if values is not None and values.dim() > 1 else None
 
     def _adds_loops(self) -> bool:
         return getattr(self, "add_self_loops", False)
@@ -52,36 +52,75 @@ class AttendingLayer(FusedLayer):
         return x.view(-1, self.heads, self.out_channels)
 
     def _attend(
-        self, nodes: tuple[Any, ...], adjacency: Any, attr: Tensor | None, wants_weights: bool
+        self, inputs: Inputs, adjacency: Any, attr: Tensor | None, wants_weights: bool
     ) -> tuple[Tensor, Any]:
         """PyG's `propagate` with the heads joined, and if wanted its edge_index and weights.
 
-        `nodes` are the first four of the op's `Inputs`.
+        `inputs` has no edge term yet.
         """
-        value, _, target, _ = nodes
+        value, target = inputs.value, inputs.target
+        check_nodes(self._kind, inputs)
+        loops = getattr(self, "add_self_loops", ...)
+        intake.options_of(adjacency).check_layer(self, ..., loops)
+        is_few = _messages.are_few(value, adjacency, self.heads * self.out_channels)
         read = _untraced_edges if is_matrix(adjacency) else _edges
-        given, edges, attr = read(self, value, target.shape[0], adjacency, attr)
-        inputs = Inputs(*nodes, *((None, None) if attr is None else self._edge_term(attr)))
-        numbers = getattr(self, "negative_slope", None), self.dropout if self.training else 0.0, 0.0
-        result = attend(self._kind, inputs, edges, wants_weights, *numbers, self._kind != "dot")
-        out, weights = result if wants_weights else (result, None)
+        given = read(self, value, target.shape[0], adjacency, attr, is_few)
+
+        # Compiled code would make the loops, and so lay them out, in every call. The op need not.
+        by_op = torch.compiler.is_compiling() and self._adds_loops() and not wants_weights
+        by_op = by_op and self.flow == "source_to_target"
+        edges, looped = given, None
+        if self._adds_loops() and (attr is not None or not by_op):
+            looped = derived.with_new_loops(value, given)
+            edges = given if by_op else looped.edges
+        if self.flow != "source_to_target":
+            edges = derived.turned_round(value, edges)
+        if attr is not None:
+            attr, proj = self._edge_term(attr, looped)
+            inputs = inputs._replace(edge_attr=attr, edge_proj=proj)
+            check_edge_term(inputs, (looped.edges if looped else edges).pairs)
+
+        slope, dropout = getattr(self, "negative_slope", None), self.dropout * self.training
+        drops = self._kind != "dot"  # whether returned weights are those after dropout
+        if is_few:
+            out, *both = _messages.attend(edges, self._kind, inputs, slope, dropout)
+            weights = both[drops].to(out.dtype) if wants_weights else None
+        else:
+            options = {"drops_returned": drops, "new_loops": by_op}
+            found = attend(
+                self._kind, inputs, edges, wants_weights, (slope, dropout, 0.0), **options
+            )
+            out, weights = found if wants_weights else (found, None)
         out = out.flatten(1) if self.concat else out.mean(1)
         if not wants_weights:
             return out, None
-        index = adjacency if isinstance(adjacency, Tensor) else given.to(torch.int64, copy=True)
+        index = (
+            adjacency if isinstance(adjacency, Tensor) else given.pairs.to(torch.int64, copy=True)
+        )
         if self._adds_loops():  # PyG's own calls, which also keep what an EdgeIndex knows
             count = min(value.shape[0], target.shape[0])
             index = add_self_loops(remove_self_loops(index)[0], num_nodes=count)[0]
         return out, (index, weights)
 
-    def _edge_term(self, attr: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _edge_term(
+        self, attr: Tensor, looped: derived.Looped | None
+    ) -> tuple[Tensor, Tensor | None]:
         """The op's edge_attr and edge_proj. `lin_edge` is called only if that could be noticed."""
-        lin, attr = self.lin_edge, attr[:, None] if attr.dim() == 1 else attr
+        lin, width = self.lin_edge, attr.shape[1:].numel()
         if isinstance(getattr(lin, "weight", None), UninitializedParameter):  # edge_dim=-1
-            lin(attr[:0])
-        if is_bare(lin) and lin.bias is None and lin.weight.shape[1] == attr.shape[1]:
-            return attr, self._as_term(lin.weight.t().unflatten(1, (self.heads, -1)))
-        return self._as_term(self._by_head(lin(attr))), None
+            lin(attr.new_empty(0, width))
+        proj = None
+        if is_bare(lin) and lin.bias is None and lin.weight.shape[1] == width:
+            proj = self._as_term(lin.weight.t().unflatten(1, (self.heads, -1)))
+        matrix = proj.flatten(1) if proj is not None and is_wide(proj) else None
+        if looped is not None:
+            attr = _loop_attributes.extend(attr, looped, self.fill_value, matrix)
+        elif matrix is not None:
+            attr = attr @ matrix
+        attr = attr[:, None] if attr.dim() == 1 else attr
+        if proj is None:
+            return self._as_term(self._by_head(lin(attr))), None
+        return (attr, proj) if matrix is None else (attr.view(-1, *proj.shape[1:]), None)
 
     def _as_term(self, projected: Tensor) -> Tensor:
         """The linear map from `lin_edge`'s result, [..., H, C], to the edge term."""
@@ -106,27 +145,27 @@ def _fits(attr: Any, adjacency: Any) -> bool:
 
 
 def _edges(
-    layer: AttendingLayer, x: Tensor, num_targets: int, adjacency: Any, attr: Tensor | None
-) -> tuple[Tensor, rectangular.Edges, Tensor | None]:
-    """The pairs as given; and the edges to attend over, with their attributes."""
-    edges = given = rectangular.laid_out(x, graph_for(adjacency, attr), None, num_targets, _NAMES)
+    layer: AttendingLayer,
+    x: Tensor,
+    num_targets: int,
+    adjacency: Any,
+    attr: Tensor | None,
+    is_few: bool,
+) -> Edges:
+    """As given, without weights: PyG's attention ignores those of a matrix."""
+    read = intake.as_given if is_few else intake.laid_out
+    edges = read(x, adjacency, intake.Need(x.shape[0], num_targets, _NAMES))
     if attr is not None:
         _checks.same_device("edge_attr", attr, "x", x)
-        if attr.shape[0] != given.pairs.shape[1]:
+        if attr.shape[0] != edges.pairs.shape[1]:
             raise ValueError(
-                f"edge_attr has {attr.shape[0]} rows, but there are {given.pairs.shape[1]} edges"
+                f"edge_attr has {attr.shape[0]} rows, but there are {edges.pairs.shape[1]} edges"
             )
-    if layer._adds_loops():
-        if isinstance(adjacency, Tensor) and is_matrix(adjacency):  # PyG coalesces it on the way
-            edges = derived.without_duplicates(x, edges)
-        looped = derived.with_new_loops(x, edges)
-        edges = looped.edges
-        attr = None if attr is None else _loop_attributes.extend(attr, looped, layer.fill_value)
-    if layer.flow != "source_to_target":
-        edges = derived.turned_round(x, edges)
-    # The layer ignores a matrix's values as PyG does, but is told of a Graph's weights.
-    weight = given.weight if isinstance(adjacency, Graph) else None
-    return given.pairs, rectangular.Edges(edges.pairs, weight, *edges[2:]), attr
+    if is_few and x.is_cpu and layer._adds_loops():  # a bad loop would be removed unnoticed
+        formats.check_ids(edges.pairs, edges.size)
+    if layer._adds_loops() and isinstance(adjacency, Tensor) and is_matrix(adjacency):
+        return derived.without_duplicates(x, edges)  # PyG coalesces it on the way
+    return edges
 
 
 _untraced_edges = _torch.untraced(_edges)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, PairTensor, Size
 
+from .._ops.attention.kernels import Inputs
 from ._attending import AttendingLayer, count_targets
 from ._obstacles import EDGE_STAGES, STAGES, ends
 from ._overloads import Overloaded, OverloadedWithSize
@@ -62,7 +63,7 @@ class GATConv(OverloadedWithSize, _Scoring, pyg.GATConv):
         else:
             target = self._by_head((self.lin_dst if lin is None else lin)(target))
             scores = _scores(value, self.att_src)[0], _scores(target, self.att_dst)[0]
-        nodes = value.to(scores[0].dtype), *scores, None
+        nodes = Inputs(value.to(scores[0].dtype), scores[0], scores[1], None, None, None)
         return self._finish(*self._attend(nodes, edge_index, attr, wanted), residual)
 
     def _as_term(self, projected: Tensor) -> Tensor:
@@ -91,7 +92,7 @@ class GATv2Conv(Overloaded, _Scoring, pyg.GATv2Conv):
         is_shared = self.share_weights and isinstance(x, Tensor)
         target = value if is_shared else self._by_head(self.lin_r(target))
         dtype = torch.promote_types(value.dtype, self.att.dtype)  # they differ under autocast
-        nodes = value.to(dtype), None, target, self.att[0]
+        nodes = Inputs(value.to(dtype), None, target, self.att[0], None, None)
         return self._finish(*self._attend(nodes, edge_index, edge_attr, wanted), residual)
 
     def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
@@ -125,7 +126,8 @@ class TransformerConv(Overloaded, AttendingLayer, pyg.TransformerConv):
         value = self._by_head(self.lin_value(source))
         if value.is_cuda and value.dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
             value = value.float()  # there, the sum in PyG's scores widens them
-        out, weights = self._attend((value, key, query, None), edge_index, edge_attr, wanted)
+        nodes = Inputs(value, key, query, None, None, None)
+        out, weights = self._attend(nodes, edge_index, edge_attr, wanted)
         if self.root_weight:
             skip = self.lin_skip(target)
             if self.lin_beta is None:
@@ -146,6 +148,7 @@ class TransformerConv(Overloaded, AttendingLayer, pyg.TransformerConv):
 
 def _scores(x: Tensor, att: Tensor) -> Tensor:
     """[K, N, H]: the products of x, [N, H, C], with each of K vectors for a head, [K, H, C]."""
-    if x.dtype != att.dtype:  # under autocast, which would round a matmul's scores to 16 bits
-        return (x * att[:, None]).sum(-1)
-    return torch.bmm(att.transpose(0, 1), x.permute(1, 2, 0)).permute(1, 2, 0)
+    if x.is_cpu and x.dtype == att.dtype:
+        return torch.bmm(att.transpose(0, 1), x.permute(1, 2, 0)).permute(1, 2, 0)
+    # Autocast or TF32 would round a matmul's scores, and a GPU's is slow with so small a result.
+    return (x * att[:, None]).sum(-1)

@@ -1,13 +1,15 @@
 """What every drop-in shares: the choice between the fused path and PyG's."""
 
+import warnings
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import SparseTensor
 
-from .._advice import warn_once
+from .. import _torch
 from .._graph.graph import Graph
 from . import _obstacles
 
@@ -43,9 +45,10 @@ class FusedLayer(MessagePassing):
         MessagePassing.__init__(object.__new__(self._pyg_class))
 
     def __prepare_scriptable__(self) -> "FusedLayer":
-        warn_once(
+        warnings.warn(
             f"under TorchScript, graphfuse's {type(self).__name__} is PyG's and runs unfused; "
-            "torch.compile and torch.export keep the fused kernels"
+            "torch.compile and torch.export keep the fused kernels",
+            stacklevel=1,
         )
         return self
 
@@ -53,12 +56,7 @@ class FusedLayer(MessagePassing):
         """Whether the fused path serves this call. Raises if neither path can."""
         is_matrix = _obstacles.is_matrix(adjacency)
         if is_matrix and edge_weight is not None:
-            warn_once(
-                "edge_weight was given beside a sparse matrix, where PyG ignores it; put the "
-                "weights in the matrix's values, or leave edge_weight out",
-                self,
-            )
-            return False
+            return False  # PyG takes the weights from the matrix, which its own idiom relies on
         reason = (
             _obstacles.in_layer(self, self._reductions)
             or _obstacles.in_features(x, self.node_dim)
@@ -67,6 +65,13 @@ class FusedLayer(MessagePassing):
         )
         if self.flow != "source_to_target" and (is_matrix or isinstance(adjacency, Graph)):
             reason = f"flow is {self.flow!r}"
+        if (
+            not reason
+            and is_matrix
+            and not torch.compiler.is_compiling()
+            and _torch.is_capturing(x)
+        ):
+            return False  # a CUDA graph can hold no layout of a matrix that may change
         if not reason:
             is_observed = _obstacles.is_observed(x, edge_weight)
             return not (is_observed and isinstance(adjacency, (Tensor, SparseTensor)))

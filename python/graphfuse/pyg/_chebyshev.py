@@ -8,20 +8,21 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import OptTensor
 
 from .. import _torch
-from .._graph import snapshots
-from .._graph.normalization import Rule
-from .._graph.view import GraphView, laid_out
+from .._graph import formats, intake, snapshots
+from .._graph.edges import Edges
+from .._graph.options import Rule
 from .._precision import compute_dtype
 from ._base import FusedLayer
 from ._linear import add_bias, add_linear, all_commute, own_result
-from ._normalized import ONE_HOP, run
-from ._obstacles import as_vector, in_size, in_values
+from ._messages import Messages
+from ._normalized import ONE_HOP, read_square, run
+from ._obstacles import in_size
 
 _AS_GIVEN = Rule(None, "none")
 
 
 class _Laplacian(NamedTuple):
-    off_diagonal: GraphView
+    off_diagonal: Edges
     diagonal: Tensor  # [N, 1]
     dtype: torch.dtype  # of PyG's weights
 
@@ -61,27 +62,32 @@ class ChebConv(FusedLayer, pyg.ChebConv):
                 return "lambda_max is not one number for each graph, in x's dtype"
         elif not (lambda_max is None or isinstance(lambda_max, (int, float))):
             return f"lambda_max is a {type(lambda_max).__name__}"
-        signed = self.normalization is None
-        return in_size(x, adjacency) or in_values(adjacency, edge_weight, signed=signed)
+        return in_size(x, adjacency)
 
     def _laplacian(
         self, x: Tensor, adjacency: Any, edge_weight: Any, batch: Any, lambda_max: Any
     ) -> _Laplacian:
         """PyG's, but loops get weight 0 instead of going, so that the edges keep their layout."""
-        reverse = self.flow != "source_to_target"
-        graph = laid_out(x, adjacency, as_vector(edge_weight), _AS_GIVEN, reverse)
+        intake.options_of(adjacency).check_layer(self, self.normalization, False)
+        graph, is_few = read_square(self, x, adjacency, edge_weight, 1)
+        if is_few and x.is_cpu:
+            formats.check_ids(graph.pairs, graph.size)
         dtype = x.dtype if edge_weight is None else edge_weight.dtype
-        row, column = graph.edges[int(reverse)], graph.edges[int(not reverse)]
+        row, column = graph.pairs.unbind()[:: 1 if self.flow == "source_to_target" else -1]
         is_edge, wide = row != column, compute_dtype(torch.promote_types(dtype, x.dtype))
-        weight = is_edge.to(wide) if graph.weight is None else graph.weight.to(wide) * is_edge
+        weight = (
+            is_edge.to(wide) if graph.weight is None else graph.weight.to(wide).where(is_edge, 0)
+        )
         degree = weight.new_zeros(x.shape[-2]).index_add(0, row, weight)
 
         diagonal = degree if self.normalization is None else torch.ones_like(degree)
         if self.normalization is not None:
             power = -0.5 if self.normalization == "sym" else -1.0
-            scale = degree.masked_fill(degree == 0, 1).pow(power).masked_fill(degree == 0, 0)
+            is_zero = degree == 0
+            scale = degree.masked_fill(is_zero, 1).pow(power).masked_fill(is_zero, 0)
             weight = weight * scale.index_select(0, row)
             weight = weight * scale.index_select(0, column) if power == -0.5 else weight
+            weight = weight.where(is_edge, 0)  # a loop has no part in its node's NaN
 
         if lambda_max is None:
             lambda_max = 2 * torch.cat([-weight, diagonal]).max()
@@ -92,9 +98,14 @@ class ChebConv(FusedLayer, pyg.ChebConv):
             by_node = lambda_max[batch]
             by_edge = by_node.index_select(0, row)
         # Where lambda_max is 0, PyG's weights are NaN or infinite. The diagonal alone says so here.
-        weight = (-2 * weight / by_edge).nan_to_num(0.0, 0.0, 0.0).to(wide)
+        weight = (weight * (-2 / by_edge).nan_to_num(torch.nan, 0.0, 0.0)).to(wide)
         diagonal = (2 * diagonal / by_node).nan_to_num(torch.nan, 0.0, -torch.inf) - 1
-        return _Laplacian(_reweighted(graph, weight, x.shape[-2]), diagonal[:, None], dtype)
+        off_diagonal = (
+            Messages(graph.pairs, weight[:, None], graph.size)
+            if is_few
+            else _laid_out(graph, weight)
+        )
+        return _Laplacian(off_diagonal, diagonal[:, None], dtype)
 
     def _series(self, x: Tensor, laplacian: _Laplacian) -> Tensor:
         """sum_k T_k x W_k, where T_k = 2 L T_(k-1) - T_(k-2)."""
@@ -118,11 +129,12 @@ def _step(product: Tensor, before: Tensor | None, factor: int) -> Tensor:
     return product if before is None else product.sub_(before)
 
 
-def _reweighted(graph: GraphView, weight: Tensor, num_nodes: int) -> GraphView:
+def _laid_out(graph: Edges, weight: Tensor) -> Edges:
     """With one snapshot of the weights for all hops, unless the call is being traced."""
-    size = num_nodes, num_nodes
-    structure = None if _torch.is_traced(weight) else snapshots.structure_of(graph.edges, size)
+    assert graph.size is not None
+    structure = (
+        None if _torch.is_traced(weight) else snapshots.structure_of(graph.pairs, graph.size)
+    )
     if structure is None:
-        return GraphView(graph.edges, weight, _AS_GIVEN)
-    adjacency, copy = snapshots.take_weight(structure, weight)
-    return GraphView(graph.edges, copy, _AS_GIVEN, adjacency)
+        return Edges(graph.pairs, weight, graph.size, None, _AS_GIVEN)
+    return Edges.of(*snapshots.take_weight(structure, weight))._replace(rule=_AS_GIVEN)

@@ -63,7 +63,7 @@ class GCNConv(NormalizedLayer, pyg.GCNConv):
 
         h = self.lin(x)  # dense, even if x is not
         if self._fuses(h, edge_index, edge_weight):
-            graph = self._view(h, edge_index, edge_weight)
+            graph = self._edges(h, edge_index, edge_weight)
             return add_bias(run(h, graph, ONE_HOP, dtype), self.bias)
         adjacency, weight = self._normalized(x, edge_index, edge_weight)
         out = self.propagate(adjacency, x=h, edge_weight=weight)

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptTensor
 
-from .._graph.view import GraphView
+from .._graph.edges import Edges
 from .._ops.propagate.schedule import Schedule
 from ._linear import add_bias, add_linear, all_commute, own_result
 from ._normalized import ONE_HOP, NormalizedLayer, run
-from ._obstacles import in_values
+from ._obstacles import in_signs
 
 
 class _MapPerHop(NormalizedLayer):
@@ -22,15 +22,15 @@ class _MapPerHop(NormalizedLayer):
             return self._pyg_forward(x, edge_index, edge_weight)
         if not self._fuses(x, edge_index, edge_weight):
             return self._pyg_forward(x, edge_index, edge_weight)
-        graph = self._view(x, edge_index, edge_weight)
+        graph = self._edges(x, edge_index, edge_weight)
         dtype = self._weight_dtype(x, edge_index, edge_weight)
         return add_bias(self._combine(x, graph, dtype), self.bias)
 
     def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *_: Any) -> str | None:
         reason = super()._obstacle(x, adjacency, edge_weight)
-        return reason or in_values(adjacency, edge_weight, signed=not self._options()[0])
+        return reason or (in_signs(adjacency, edge_weight) if self._options()[0] else None)
 
-    def _combine(self, x: Tensor, graph: GraphView, dtype: torch.dtype | None) -> Tensor:
+    def _combine(self, x: Tensor, graph: Edges, dtype: torch.dtype | None) -> Tensor:
         raise NotImplementedError
 
 
@@ -39,7 +39,7 @@ class TAGConv(_MapPerHop, pyg.TAGConv):
 
     __module__ = "graphfuse.pyg"
 
-    def _combine(self, x: Tensor, graph: GraphView, dtype: torch.dtype | None) -> Tensor:
+    def _combine(self, x: Tensor, graph: Edges, dtype: torch.dtype | None) -> Tensor:
         lins = list(self.lins)
         if self.out_channels < x.shape[-1] and all_commute(lins, x, dtype):
             out = own_result(lins[-1], x)
@@ -58,7 +58,7 @@ class MixHopConv(_MapPerHop, pyg.MixHopConv):
 
     __module__ = "graphfuse.pyg"
 
-    def _combine(self, x: Tensor, graph: GraphView, dtype: torch.dtype | None) -> Tensor:
+    def _combine(self, x: Tensor, graph: Edges, dtype: torch.dtype | None) -> Tensor:
         lins, powers = list(self.lins), list(self.powers)
         # Once projected, the powers cannot share their hops.
         narrows = min(powers) >= 0 and sum(powers) * self.out_channels < max(powers) * x.shape[-1]

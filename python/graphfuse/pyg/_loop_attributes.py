@@ -4,6 +4,7 @@ The result is as large as `edge_attr`, and backward needs it, so layers share on
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,6 @@ from torch_geometric.utils.loop import compute_loop_attr
 
 from .. import _fork, _memory, _torch
 from .._graph import snapshots
-from .._graph.cache import Stamp, stamp_of, vouches
 from .._graph.derived import Looped
 from .._precision import compute_dtype
 from ._obstacles import is_eager
@@ -23,17 +23,22 @@ _PIECE = 1 << 22  # elements, which bounds the temporaries
 
 class _Shared(NamedTuple):
     result: Tensor
-    stamp: Stamp | None
     fill: Any  # of a tensor, a copy
-    fill_stamp: Stamp | None
 
 
-def extend(attr: Tensor, looped: Looped, fill: Any) -> Tensor:
-    """The rows of `attr`, [E] or [E, F], for `looped.edges`. Nobody may edit the result."""
+def extend(attr: Tensor, looped: Looped, fill: Any, matrix: Tensor | None = None) -> Tensor:
+    """The rows of `attr`, [E] or [E, F], for `looped.edges`, times any `matrix`.
+
+    Nobody may edit the result.
+    """
+    if matrix is not None and not _is_sum(fill):
+        return extend(attr, looped, fill) @ matrix
     tensors = (attr, fill) if isinstance(fill, Tensor) else (attr,)
-    adjacency = looped.edges.keep_alive
-    if adjacency is None or any(x.requires_grad for x in tensors) or not is_eager(*tensors):
+    adjacency, is_fixed = looped.edges.adjacency, not any(x.requires_grad for x in tensors)
+    is_recorded = not is_eager(*tensors) or _torch.is_capturing(attr)
+    if adjacency is None or matrix is not None or not is_fixed or is_recorded:
         others = attr if looped.kept is None else attr.index_select(0, looped.kept)
+        others = others if matrix is None else others @ matrix  # a sum commutes with it
         return torch.cat([others, _loop_rows(others, looped, fill)])
     memo = adjacency.memo
     if _KEY in memo:
@@ -58,11 +63,12 @@ def _build(attr: Tensor, looped: Looped, fill: Any) -> _Shared:
         others.copy_(attr)
     else:
         torch.index_select(attr, 0, looped.kept, out=others)
-    is_sum = isinstance(fill, str) and fill in ("mean", "sum", "add")
-    result[len(others) :] = (_summed_rows if is_sum else _loop_rows)(others, looped, fill)
-    if isinstance(fill, Tensor):
-        return _Shared(result, stamp_of(attr), fill.clone(), stamp_of(fill))
-    return _Shared(result, stamp_of(attr), fill, None)
+    result[len(others) :] = (_summed_rows if _is_sum(fill) else _loop_rows)(others, looped, fill)
+    return _Shared(result, fill.clone() if isinstance(fill, Tensor) else fill)
+
+
+def _is_sum(fill: object) -> bool:
+    return isinstance(fill, str) and fill in ("mean", "sum", "add")
 
 
 def _loop_rows(others: Tensor, looped: Looped, fill: Any) -> Tensor:
@@ -70,14 +76,15 @@ def _loop_rows(others: Tensor, looped: Looped, fill: Any) -> Tensor:
     if not isinstance(fill, str):
         return compute_loop_attr(pairs, others, count, False, fill)
     # Over all the targets: PyG's layers fail if one of them has no loop.
-    targets = pairs[1].long().expand(2, -1)
-    return compute_loop_attr(targets, others, looped.edges.num_targets, False, fill)[:count]
+    targets, wide = pairs[1].long().expand(2, -1), others.to(compute_dtype(others.dtype))
+    rows = compute_loop_attr(targets, wide, looped.num_targets, False, fill)
+    return rows[:count].to(others.dtype)
 
 
 def _summed_rows(others: Tensor, looped: Looped, fill: str) -> Tensor:
     """`_loop_rows` for a sum or a mean, with nothing else of the size of the edges."""
     targets, shape = looped.edges.pairs[1], others.shape[1:]
-    sums = others.new_zeros(looped.edges.num_targets, *shape, dtype=compute_dtype(others.dtype))
+    sums = others.new_zeros(looped.num_targets, *shape, dtype=compute_dtype(others.dtype))
     counts = targets.new_zeros(len(sums), *(1 for _ in shape))
     for piece in _pieces(others):
         ids, rows = targets[piece].long().view(-1, *counts.shape[1:]), others[piece]
@@ -89,26 +96,21 @@ def _summed_rows(others: Tensor, looped: Looped, fill: str) -> Tensor:
 @_torch.hidden_from_checkpoints
 @_fork.on_one_thread_if_forked
 def _serves(shared: _Shared, attr: Tensor, looped: Looped, fill: Any) -> bool:
-    """A CPU compares every value, which costs little beside attention. A GPU is not waited for."""
     result, kept = shared.result, looped.kept
-    if isinstance(fill, Tensor) != isinstance(shared.fill, Tensor):
+    if (result.dtype, result.shape[1:]) != (attr.dtype, attr.shape[1:]):
         return False
-    if not isinstance(fill, Tensor):
-        is_same_fill = fill == shared.fill
-    elif fill.is_cpu:
-        is_same_fill = snapshots.matches(shared.fill, fill)
+    if isinstance(fill, Tensor) and isinstance(shared.fill, Tensor):
+        fills = [(shared.fill, fill)]
+    elif type(fill) is type(shared.fill) and fill == shared.fill:
+        fills = []
     else:
-        is_same_fill = vouches(shared.fill_stamp, stamp_of(fill))
-    if not is_same_fill or (result.dtype, result.shape[1:]) != (attr.dtype, attr.shape[1:]):
         return False
-    if not attr.is_cpu:
-        return vouches(shared.stamp, stamp_of(attr))
     others = result[: len(result) - looped.num_loops]
-    for piece in _pieces(others):
-        rows = attr[piece] if kept is None else attr.index_select(0, kept[piece])
-        if not snapshots.matches(others[piece].flatten(), rows.flatten()):
-            return False
-    return True
+    rows = (
+        (others[piece], attr[piece] if kept is None else attr.index_select(0, kept[piece]))
+        for piece in _pieces(others)
+    )
+    return all(snapshots.are_equal(chain(fills, rows)))
 
 
 def _pieces(rows: Tensor) -> Iterator[slice]:

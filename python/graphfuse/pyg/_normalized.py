@@ -7,14 +7,15 @@ from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
 
-from .._advice import warn_once
+from .._graph import intake
+from .._graph.edges import Edges
 from .._graph.graph import Graph
-from .._graph.normalization import Rule
-from .._graph.view import GraphView, laid_out
+from .._graph.options import Rule
 from .._ops.propagate import calls
 from .._ops.propagate.schedule import Schedule
+from . import _messages
 from ._base import FusedLayer
-from ._obstacles import as_vector, in_size, is_matrix
+from ._obstacles import in_size, is_matrix
 
 ONE_HOP = Schedule([0.0, 1.0])
 
@@ -34,31 +35,29 @@ class NormalizedLayer(FusedLayer):
         )
 
     def _rule(self, adjacency: Any, edge_weight: Tensor | None) -> Rule:
-        """What `gcn_norm` does to this format."""
+        """What `gcn_norm` does to this format. A Graph counts as the edge_index that it holds."""
         normalize, add_self_loops, improved = self._options()
         if not (normalize and add_self_loops):
             return Rule("sym" if normalize else None, "none")
         fill = 2.0 if improved else 1.0
-        if isinstance(adjacency, Graph):
-            return Rule("sym", "missing", fill)
         if is_matrix(adjacency):
             return Rule("sym", "replace" if isinstance(adjacency, SparseTensor) else "add", fill)
-        return Rule("sym", "last", 1.0 if edge_weight is None else fill)
+        is_graph = isinstance(adjacency, Graph)
+        is_weighted = adjacency._is_weighted if is_graph else edge_weight is not None
+        return Rule("sym", "last", fill if is_weighted else 1.0)
 
-    def _view(self, x: Tensor, adjacency: Any, edge_weight: Tensor | None) -> GraphView:
-        rule, edge_weight = self._rule(adjacency, edge_weight), as_vector(edge_weight)
-        graph = laid_out(x, adjacency, edge_weight, rule, reverse=self.flow != "source_to_target")
-        if graph.rule != rule:
-            self._warn_of_overridden(rule, graph.rule)
-        return graph
-
-    def _warn_of_overridden(self, own: Rule, graphs: Rule) -> None:
-        remedy = "" if own.fill != 1 else f"build the Graph with {_as_options(own)}, or "
-        warn_once(
-            f"this {type(self).__name__} was given a Graph with {_as_options(graphs)}, which holds "
-            f"instead of the layer's own options; for those, {remedy}pass the edge_index",
-            self,
-        )
+    def _edges(
+        self, x: Tensor, adjacency: Any, edge_weight: Tensor | None, hops: int | None = 1
+    ) -> Edges:
+        """For calls of `run` that take so many `hops` each. With None they are always laid out."""
+        rule = self._rule(adjacency, edge_weight)
+        intake.options_of(adjacency).check_layer(self, rule.normalization, rule.loops != "none")
+        edges, is_few = read_square(self, x, adjacency, edge_weight, hops)
+        edges = Edges(*edges[:4], rule)
+        if not is_few:
+            return edges
+        dtype = self._weight_dtype(x, adjacency, edge_weight) or x.dtype
+        return _messages.normalized(edges, torch.promote_types(dtype, x.dtype))
 
     def _weight_dtype(
         self, x: Tensor, adjacency: Any, edge_weight: Tensor | None
@@ -90,18 +89,27 @@ class NormalizedLayer(FusedLayer):
     def _fused(
         self, x: Tensor, adjacency: Any, edge_weight: Tensor | None, schedule: Schedule
     ) -> Tensor:
-        graph = self._view(x, adjacency, edge_weight)
+        graph = self._edges(x, adjacency, edge_weight, len(schedule.coefficients) - 1)
         return run(x, graph, schedule, self._weight_dtype(x, adjacency, edge_weight))
 
 
-def run(
-    x: Tensor, graph: GraphView, schedule: Schedule, weight_dtype: torch.dtype | None
-) -> Tensor:
+def read_square(
+    layer: FusedLayer, x: Tensor, adjacency: Any, edge_weight: Tensor | None, hops: int | None
+) -> tuple[Edges, bool]:
+    """The edges in the layer's direction, and whether they go by messages."""
+    if edge_weight is not None and isinstance(adjacency, Graph):
+        raise ValueError("edge_weight was given beside a Graph; use graph.with_weights(w)")
+    need, reverse = intake.Need.square(x), layer.flow != "source_to_target"
+    width = x.shape[:-2].numel() * x.shape[-1]
+    if hops is not None and _messages.are_few(x, adjacency, width, hops):
+        return intake.turned(intake.as_given(x, adjacency, need, edge_weight), reverse), True
+    return intake.laid_out(x, adjacency, need, edge_weight, reverse), False
+
+
+def run(x: Tensor, graph: Edges, schedule: Schedule, weight_dtype: torch.dtype | None) -> Tensor:
     """`schedule` on x, in the dtype that PyG's messages would have. The result is a new tensor."""
     if weight_dtype is not None and weight_dtype != x.dtype:
         x = x.to(torch.promote_types(x.dtype, weight_dtype))
+    if isinstance(graph, _messages.Messages):
+        return _messages.iterate(graph, x, schedule)
     return calls.apply(x, graph, schedule)[0]
-
-
-def _as_options(rule: Rule) -> str:
-    return f"normalization={rule.normalization!r}, self_loops={rule.loops != 'none'}"

@@ -1,6 +1,5 @@
 """What keeps a call off the fused path. Each `in_` function gives a reason, or None."""
 
-import math
 from collections.abc import Collection
 from types import MethodType
 from typing import Any
@@ -56,11 +55,6 @@ def is_matrix(adjacency: Any) -> bool:
     if isinstance(adjacency, Tensor):
         return adjacency.layout != torch.strided
     return isinstance(adjacency, SparseTensor)
-
-
-def as_vector(weight: Any) -> Any:
-    """PyG takes a column of weights too."""
-    return weight[:, 0] if isinstance(weight, Tensor) and weight.shape[1:] == (1,) else weight
 
 
 def ends(x: Any) -> tuple[Any, Any]:
@@ -164,8 +158,8 @@ def in_ends(
     return None
 
 
-def in_values(adjacency: Any, weight: Any, *, signed: bool) -> str | None:
-    """Weights that the kernels may refuse, and PyG turns into NaN. A GPU is not waited for."""
+def in_signs(adjacency: Any, weight: Any) -> str | None:
+    """Negative degrees, which the kernels refuse on the CPU and PyG turns into NaN."""
     if isinstance(adjacency, SparseTensor):
         weight = adjacency.storage.value()
     elif is_matrix(adjacency):
@@ -173,12 +167,7 @@ def in_values(adjacency: Any, weight: Any, *, signed: bool) -> str | None:
         weight = _torch.stored_values(adjacency) if is_coo else adjacency.values()
     if not isinstance(weight, Tensor) or _torch.is_traced(weight) or _torch.has_own_ops(weight):
         return None
-    if not (weight.is_cpu and weight.numel()):
-        return None
-    least, most = map(float, weight.detach().aminmax())
-    if not -math.inf < least <= most < math.inf:
-        return "the weights are not finite"
-    return None if signed or least >= 0 else "a weight is negative"
+    return "a weight is negative" if weight.is_cpu and (weight < 0).any() else None
 
 
 def is_observed(x: Tensor, weight: Any) -> bool:

@@ -39,9 +39,10 @@ class _PolynomialThenLinear(NormalizedLayer):
 
         coefficients = self._coefficients()
         schedule = Schedule.polynomial(coefficients)
-        graph = self._view(x, edge_index, edge_weight)
+        keeps = self.cached and _results.may_keep(x)
+        graph = self._edges(x, edge_index, edge_weight, None if keeps else self.K)
         dtype = self._weight_dtype(x, edge_index, edge_weight)
-        if self.cached:
+        if keeps and not graph.learns_weight():
             settings = (*coefficients, dtype)
             h = _results.reuse(self, x, graph, settings, lambda: run(x, graph, schedule, dtype))
             return self.lin(h)

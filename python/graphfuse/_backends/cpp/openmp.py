@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-import torch
+from ... import _torch
 
 
 class _Symbol(ctypes.Structure):
@@ -18,7 +18,7 @@ def expose_torchs_runtime() -> None:
     Most builds of torch do that themselves, but its aarch64 wheel of 2.9 keeps the runtime private.
     """
     # A lookup in one library goes on through those that it depends on.
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "omp_get_thread_num", None)
+    entry = getattr(ctypes.CDLL(_torch.core_library), "omp_get_thread_num", None)
     found = _Symbol()
     if entry is not None and ctypes.CDLL(None).dladdr(entry, ctypes.byref(found)):
         ctypes.CDLL(os.fsdecode(found.library), ctypes.RTLD_GLOBAL)

@@ -1,13 +1,14 @@
 """The checks that the attention functions, their references and their op share."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from ... import _advice, _checks
-from ..._graph import rectangular
-from ..._graph.graph import Graph
+from ... import _checks, _torch
+from ..._graph import formats, intake
+from ..._graph.edges import Edges
 from ..dropout.mask import draw_seed
 from .kernels import Inputs, Settings
 
@@ -62,34 +63,35 @@ def _check_shape(name: str, x: Any, shape: tuple[Any, ...], value: Tensor) -> No
     _checks.same_device(name, x, "the feature tensor", value)
 
 
-def read_graph(kind: str, inputs: Inputs, graph: Any, read: Any) -> rectangular.Edges:
-    """Checks all the tensors. `read` is `rectangular.as_given` or `rectangular.laid_out`."""
+def read_call(
+    read: Callable[[Tensor, object, intake.Need], Edges], kind: str, inputs: Inputs, graph: object
+) -> tuple[Inputs, Edges]:
+    """Checks all the tensors, and drops DGL's last axis of 1. `read` is one of `intake`'s."""
+    if kind == "gat":
+        value, source, target, _, attr, proj = inputs
+        attr = _without_unit_axis(attr) if proj is None else attr
+        source, target = _without_unit_axis(source), _without_unit_axis(target)
+        inputs = Inputs(value, source, target, None, attr, proj)
     check_nodes(kind, inputs)
+    intake.options_of(graph).check_unused("attention")
     value_name, _, target_name = _NAMES[kind]
     names = value_name, f"len({target_name})"
-    edges = graph  # the drop-in layers have read theirs
-    if not isinstance(graph, rectangular.Edges):
-        given = graph_for(graph, inputs.edge_attr)
-        edges = read(inputs.value, given, None, inputs.target.shape[0], names)
+    edges = read(
+        inputs.value, graph, intake.Need(inputs.value.shape[0], inputs.target.shape[0], names)
+    )
     check_edge_term(inputs, edges.pairs)
-    if isinstance(graph, Graph) and graph._named_options:
-        _advice.warn_once(
-            f"attention uses the edges as given, but the graph was built with "
-            f"{graph._named_options}, which only the propagations apply; add any self loops to "
-            "the edges themselves"
+    weight = edges.weight
+    if weight is not None and (_torch.is_traced(weight) or formats.unless_ones(weight) is not None):
+        raise ValueError(
+            "attention uses only which edges there are, but the graph has weights; pass the edges "
+            "without them, and give them as edge_attr if they should count"
         )
-    if edges.weight is not None and inputs.edge_attr is None:
-        _advice.warn_once(
-            "attention ignores the graph's weights; pass them as edge_attr if they should count"
-        )
-    return edges
+    return inputs, edges
 
 
-def graph_for(graph: Any, edge_attr: Tensor | None) -> Any:
-    """Like new weights, `edge_attr` refers to all that a Graph's SciPy matrix stored."""
-    if edge_attr is not None and isinstance(graph, Graph):
-        return graph._as_stored or graph
-    return graph
+def _without_unit_axis(scores: Any) -> Any:
+    has_one = isinstance(scores, Tensor) and scores.dim() == 3 and scores.shape[2] == 1
+    return scores[..., 0] if has_one else scores
 
 
 def draw_settings(

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from ... import _backends, _fx, _torch
-from ..._graph import rectangular
+from ..._graph import intake
+from ..._graph.edges import Edges
 from ..._public import public
 from ..dropout.ops import dropout as drop
 from ..edge_softmax.ops import edge_softmax
 from . import ops
-from .arguments import draw_settings, read_graph
+from .arguments import draw_settings, read_call
 from .kernels import Inputs
+from .wide_terms import is_wide, with_term_formed
 
 
 @public()
@@ -52,7 +54,7 @@ def gat(
     tensor([2., 0.])
     """
     inputs = Inputs(value, source_score, target_score, None, edge_attr, edge_proj)
-    return attend("gat", inputs, graph, return_weights, negative_slope, dropout, edge_dropout)
+    return _checked("gat", inputs, graph, return_weights, negative_slope, dropout, edge_dropout)
 
 
 @public()
@@ -86,7 +88,7 @@ def gatv2(
     tensor([0.1192, 0.8808])
     """
     inputs = Inputs(source, None, target, att, edge_attr, edge_proj)
-    return attend("gatv2", inputs, graph, return_weights, negative_slope, dropout, edge_dropout)
+    return _checked("gatv2", inputs, graph, return_weights, negative_slope, dropout, edge_dropout)
 
 
 @public()
@@ -120,43 +122,43 @@ def dot_attention(
     tensor([[[2.]]])
     """
     inputs = Inputs(value, key, query, None, edge_attr, edge_proj)
-    return attend("dot", inputs, graph, return_weights, scale, dropout, edge_dropout)
+    return _checked("dot", inputs, graph, return_weights, scale, dropout, edge_dropout)
 
 
-def attend(
-    kind: str,
-    inputs: Inputs,
-    graph: Any,
-    return_weights: bool,
-    factor: float | None,
-    dropout: float,
-    edge_dropout: float,
-    drops_returned: bool = True,
+def _checked(
+    kind: str, inputs: Inputs, graph: object, return_weights: bool, *numbers: float | None
 ) -> Any:
-    """Any of the three. Without `drops_returned`, returned weights are those before dropout."""
-    edges = read_graph(kind, inputs, graph, rectangular.laid_out)
-    numbers = factor, dropout, edge_dropout
-    return _apply(kind, inputs, edges, bool(return_weights), numbers, drops_returned)
+    inputs, edges = read_call(intake.laid_out, kind, inputs, graph)
+    return attend(kind, inputs, edges, bool(return_weights), numbers)
 
 
 @_torch.untraced_on_old_torch
-def _apply(
+def attend(
     kind: str,
     inputs: Inputs,
-    edges: rectangular.Edges,
+    edges: Edges,
     return_weights: bool,
-    numbers: tuple[Any, ...],
-    drops_returned: bool,
+    numbers: tuple[float | None, ...],
+    *,
+    drops_returned: bool = True,
+    new_loops: bool = False,
 ) -> Any:
+    """Any of the three, for checked tensors. `numbers` are the last three of `draw_settings`.
+
+    Without `drops_returned`, returned weights are those before dropout. `new_loops` is the op's.
+    """
+    if inputs.edge_proj is not None and is_wide(inputs.edge_proj):
+        inputs = with_term_formed(inputs)
     value, is_tracing = inputs.value, torch.jit.is_tracing()
     settings, backend = draw_settings(kind, value, *numbers), _backends.name_for(value.device)
     # torch.jit.trace runs the call again under no_grad, and wants the same op both times.
     keep = torch.is_grad_enabled() and not is_tracing
     keep = keep and any(x is not None and x.requires_grad for x in inputs)
-    out, scores, *_ = ops.attention(*inputs, edges.pairs, *settings, backend, keep, return_weights)
+    problem = (*inputs, edges.pairs, *settings, backend)
+    out, scores, *_ = ops.attention(*problem, keep, return_weights, new_loops)
     if not return_weights:
         return out
-    size = (None, None) if is_tracing else (value.shape[0], edges.num_targets)
+    size = (None, None) if is_tracing else (value.shape[0], inputs.target.shape[0])
     weights = edge_softmax(scores, edges.pairs, *size, backend)[0]
     if settings.seed is not None and drops_returned:
         weights = drop(weights, None, settings.dropout, settings.seed, backend)[0]

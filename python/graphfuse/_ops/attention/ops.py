@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ... import _checks, _torch
-from ..._graph import cache, formats, snapshots
+from ..._graph import cache, derived, formats, snapshots
+from ..._graph.edges import Edges
 from ..._memory import stored
 from ..._precision import compute_dtype
 from ..library import Binding, Op, Outputs, differentiable_gradients
@@ -39,28 +40,42 @@ def _stored(tensors: Iterable[Tensor | None]) -> list[Any]:
 
 class _Bound(Binding):
     def __init__(self, *arguments: Any) -> None:
-        inputs, edges, _, backend, _ = _split(arguments)
+        inputs, edges, _, backend, (*_, new_loops) = _split(arguments)
         self.kernels = attention_kernels(backend)
         self.adjacency = cache.adjacency_in_op(edges, None, _size(inputs))
+        if new_loops:
+            looped = derived.looped_structure(self.adjacency.structure).edges
+            assert looped.adjacency is not None
+            check_edge_term(inputs, looped.pairs)
+            self.adjacency = looped.adjacency
+
+
+def _attended_edges(inputs: Inputs, edges: Tensor, new_loops: bool) -> Tensor:
+    if not new_loops:
+        return edges
+    return derived.with_new_loops(inputs.value, Edges(edges, None, _size(inputs))).edges.pairs
 
 
 def _check(*arguments: Any) -> None:
-    inputs, edges, settings, _, _ = _split(arguments)
+    inputs, edges, settings, _, (_, wants_scores, new_loops) = _split(arguments)
     check_nodes(settings.kind, inputs)
     formats.read(edges)
     _checks.same_device("the graph", edges, "the feature tensor", inputs.value)
-    check_edge_term(inputs, edges)
+    if not new_loops:
+        check_edge_term(inputs, edges)
+    elif wants_scores:
+        raise ValueError("the number of scores would depend on how many loops are replaced")
 
 
 def _forward(bound: _Bound, *arguments: Any) -> Outputs:
-    inputs, _, settings, _, wanted = _split(arguments)
+    inputs, _, settings, _, (*wanted, _) = _split(arguments)
     inputs = Inputs(*_stored(inputs))
     out, scores, kept = bound.kernels.forward(bound.adjacency, inputs, settings, *wanted)
     return out, scores, *(kept or (None, None, None))
 
 
 def _forward_fake(*arguments: Any) -> Outputs:
-    inputs, edges, settings, _, (keep, wants_scores) = _split(arguments)
+    inputs, edges, settings, _, (keep, wants_scores, _) = _split(arguments)
     value, wide = inputs.value, compute_dtype(inputs.value.dtype)
     shape = (inputs.target.shape[0], *value.shape[1:])
     extras = [
@@ -74,7 +89,7 @@ def _forward_fake(*arguments: Any) -> Outputs:
 
 
 def _backward(bound: _Bound, grad: Tensor, *arguments: Any) -> Outputs:
-    inputs, _, settings, _, (*saved, d_scores, for_attr, for_proj) = _split(arguments)
+    inputs, _, settings, _, (*saved, d_scores, for_attr, for_proj, _) = _split(arguments)
     inputs, kept = Inputs(*_stored(inputs)), Kept(*_stored(saved))
     problem, has_scores = (bound.adjacency, inputs, settings), d_scores is not None
     if kept.out is None:  # a program that was traced without gradients
@@ -85,13 +100,15 @@ def _backward(bound: _Bound, grad: Tensor, *arguments: Any) -> Outputs:
 
 
 def _backward_fake(_: Tensor, *arguments: Any) -> Outputs:
-    pairs = zip(arguments[:6], (True,) * 4 + arguments[-2:], strict=True)
+    pairs = zip(arguments[:6], (True,) * 4 + arguments[-3:-1], strict=True)
     return tuple(x.new_empty(x.shape) if wanted and x is not None else None for x, wanted in pairs)
 
 
-# The outputs are the result, the scores if they are wanted, and with `keep` a Kept.
+# The outputs are the result, the scores if they are wanted, and with `keep` a Kept. With
+# `new_loops` the op attends over `derived.with_new_loops`, whose layout compiled code then shares.
 attention = Op(
-    f"attention({_PROBLEM}, bool keep, bool wants_scores) -> ({', '.join(['Tensor'] * 5)})",
+    f"attention({_PROBLEM}, bool keep, bool wants_scores, bool new_loops=False) "
+    f"-> ({', '.join(['Tensor'] * 5)})",
     _Bound,
     _forward,
     _forward_fake,
@@ -100,7 +117,8 @@ attention = Op(
 )
 attention_backward = Op(
     f"attention_backward(Tensor grad, {_PROBLEM}, Tensor? out, Tensor? stats, Tensor? tilt, "
-    f"Tensor? d_scores, bool for_attr, bool for_proj) -> ({', '.join(['Tensor'] * 6)})",
+    f"Tensor? d_scores, bool for_attr, bool for_proj, bool new_loops) "
+    f"-> ({', '.join(['Tensor'] * 6)})",
     lambda _, *arguments: _Bound(*arguments),
     _backward,
     _backward_fake,
@@ -109,14 +127,15 @@ attention_backward = Op(
 
 
 def _for_onnx(*arguments: Any) -> Outputs:
-    inputs, edges, settings, _, _ = _split(arguments)
+    inputs, edges, settings, _, (*_, new_loops) = _split(arguments)
+    edges = _attended_edges(inputs, edges, new_loops)
     if settings.dropout or settings.edge_dropout:
         raise RuntimeError("ONNX cannot hold attention's dropout; export the model in eval mode")
     return *reference.formula(inputs, edges, settings)[:2], None, None, None
 
 
 def _save(ctx: Any, arguments: Sequence[Any], outputs: Outputs) -> None:
-    inputs, edges, settings, ctx.backend, (keep, ctx.has_scores) = _split(arguments)
+    inputs, edges, settings, ctx.backend, (keep, ctx.has_scores, ctx.new_loops) = _split(arguments)
     ctx.settings = settings._replace(seed=None, edge_seed=None)
     ctx.wanted = [x is not None and x.requires_grad for x in inputs]
     out, stats, tilt = outputs[2:] if keep else (None, None, None)
@@ -135,14 +154,16 @@ def _differentiate(ctx: Any, grad: Any, d_scores: Any) -> Sequence[Tensor | None
     if torch.is_grad_enabled():
         grads = [grad] if d_scores is None else [grad, d_scores]
 
+        attended = _attended_edges(Inputs(*inputs), edges, ctx.new_loops)
+
         def formula(*tensors: Any) -> Tensor:
-            results = reference.formula(Inputs(*tensors), edges, settings)
+            results = reference.formula(Inputs(*tensors), attended, settings)
             return torch.cat([x.flatten() for x in results[: len(grads)]])
 
         return differentiable_gradients(formula, inputs, torch.cat([x.flatten() for x in grads]))
     # Saved-tensor hooks may hand back a copy of the edges, which has no layout.
     problem = (*inputs, ctx.held.edges if ctx.held else edges, *settings, ctx.backend)
-    more = (out, stats, tilt, d_scores, *ctx.wanted[4:])
+    more = (out, stats, tilt, d_scores, *ctx.wanted[4:], ctx.new_loops)
     found = attention_backward(grad, *problem, *more, binding=ctx.binding)
     return [d if wanted else None for d, wanted in zip(found, ctx.wanted, strict=True)]
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from ... import _fx, _torch
-from ..._graph import formats, rectangular
+from ... import _fx
+from ..._graph import formats, intake
 from ..._precision import compute_dtype
 from ..._public import public
 from ..dropout import mask
 from ..edge_softmax.reference import formula as softmax
-from .arguments import draw_settings, read_graph
+from .arguments import draw_settings, read_call
 from .kernels import Inputs, Settings
 
 
@@ -46,18 +46,10 @@ def formula(inputs: Inputs, edges: Tensor, settings: Settings) -> tuple[Tensor, 
     return out.to(inputs.value.dtype), scores, weights
 
 
-def _read(x: Tensor, *arguments: Any) -> rectangular.Edges:
-    """A matrix of ones has no weights to warn of."""
-    edges = rectangular.as_given(x, *arguments)
-    return (
-        edges if _torch.is_traced(x) else edges._replace(weight=formats.unless_ones(edges.weight))
-    )
-
-
 def _attend(kind: str, inputs: Inputs, graph: Any, return_weights: bool, *numbers: Any) -> Any:
-    edges = read_graph(kind, inputs, graph, _read)
+    inputs, edges = read_call(intake.as_given, kind, inputs, graph)
     if not torch.compiler.is_compiling():
-        formats.check_ids(edges.pairs, (inputs.value.shape[0], edges.num_targets))
+        formats.check_ids(edges.pairs, edges.size)
     out, _, weights = formula(inputs, edges.pairs, draw_settings(kind, inputs.value, *numbers))
     return (out, weights.to(out.dtype)) if return_weights else out
 

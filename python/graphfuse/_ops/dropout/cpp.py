@@ -5,7 +5,7 @@ from torch import Tensor
 from ..._backends.cpp import kernel
 from .kernels import ACTIVATIONS, Epilogue
 
-_dropout = kernel("dropout")
+_dropout, _rectify = kernel("dropout"), kernel("rectify")
 
 
 def fields(epilogue: Epilogue) -> tuple[int, float, Tensor | None]:
@@ -16,3 +16,7 @@ def dropout(
     epilogue: Epilogue, x: Tensor, grad: Tensor | None, out: Tensor, first: int = 0
 ) -> None:
     _dropout((1, x.numel()), x.dtype, *fields(epilogue), first, x, grad, out)
+
+
+def rectify(epilogue: Epilogue, x: Tensor, passes: Tensor, out: Tensor, is_gradient: bool) -> None:
+    _rectify((1, x.numel()), x.dtype, epilogue.p, epilogue.seed, is_gradient, x, passes, out)

@@ -10,9 +10,13 @@ from .kernels import Epilogue, checked_activation
 
 
 @_torch.untraced_on_old_torch
-def _apply(x: Tensor, activation: str | None, p: float) -> Tensor:
-    backend = _backends.name_for(x.device)
-    return ops.dropout(x, *Epilogue.draw(x, activation, p), backend)[0]
+def _apply(x: Tensor, activation: str | None, p: float, inplace: bool) -> Tensor:
+    backend, epilogue = _backends.name_for(x.device), Epilogue.draw(x, activation, p)
+    is_saved = activation is not None and x.requires_grad and torch.is_grad_enabled()
+    # torch.jit.trace runs the call again under no_grad, and wants the same op both times.
+    if activation == "relu" and (is_saved or torch.jit.is_tracing()):
+        return ops.rectify(x, None, epilogue.p, epilogue.seed, backend)[0]
+    return ops.dropout(x.clone() if inplace and is_saved else x, *epilogue, backend)[0]
 
 
 @public()
@@ -40,6 +44,5 @@ def dropout(
     if activation is None and not (training and p):
         return x
     _checks.floating("x", x)
-    is_saved = activation is not None and x.requires_grad and torch.is_grad_enabled()
-    out = _apply(x.clone() if inplace and is_saved else x, activation, p if training else 0.0)
+    out = _apply(x, activation, p if training else 0.0, inplace)
     return x.copy_(out) if inplace else out

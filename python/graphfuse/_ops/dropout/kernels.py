@@ -49,6 +49,15 @@ class DropoutKernels(Protocol):
         x starts at element `first` of the mask.
         """
 
+    def rectify(
+        self, epilogue: Epilogue, x: Tensor, passes: Tensor, out: Tensor, is_gradient: bool
+    ) -> None:
+        """`dropout` for a ReLU, which sets a bit of `passes` wherever x is above 0 or NaN.
+
+        `passes` is int32, with element i at bit i % 32 of word i // 32. With `is_gradient`, x is
+        the gradient in the result, and those bits are read.
+        """
+
 
 @functools.cache
 def dropout_kernels(backend: str) -> DropoutKernels:

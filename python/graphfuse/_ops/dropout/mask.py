@@ -3,8 +3,12 @@
 Nothing is stored but the seed. The index counts elements in row-major order, whatever the strides.
 """
 
+import hashlib
+import struct
+
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ... import _torch
 
@@ -16,23 +20,33 @@ _MULTIPLIERS = (0x21F0AAAD, 0x735A2D97, 0x31848BAB)
 
 
 def draw_seed(x: Tensor) -> Tensor:
-    """One int64 from torch's generator.
+    """One int64 from torch's generator for the device of x."""
+    if torch.compiler.is_compiling() and _torch.may_recompute_anything():
+        # Backward would draw the seed again. In a checkpoint it first restores the generator.
+        return checkpoint(_drawn_on_device, x.new_empty(0), use_reentrant=False)
+    if not x.is_cuda or _torch.is_traced(x) or _torch.is_capturing(x):
+        return _drawn_on_device(x)
+    # A GPU's generator is a seed and an offset on the host, so reading it spares a launch.
+    generator = torch.cuda.default_generators[x.get_device()]
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)  # torch accepts only multiples of 4
+    state = struct.pack("QQ", generator.initial_seed(), offset)
+    seed = int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little") % _SEEDS
+    return torch.tensor(seed, device="cpu")
 
-    A GPU gets it from the CPU's, as a kernel argument, which spares a launch. Work that is recorded
-    to run again must draw on the device.
-    """
-    is_eager_gpu = x.is_cuda and not (
-        _torch.is_traced(x) or torch.cuda.is_current_stream_capturing()
-    )
-    low = _first_seed()
-    return torch.randint(low, low + _SEEDS - 1, (), device="cpu" if is_eager_gpu else x.device)
+
+def _drawn_on_device(x: Tensor) -> Tensor:
+    return torch.randint(_SEEDS - 1, (), device=x.device)
 
 
-@_torch.constant_when_compiled
-def _first_seed() -> int:
-    """Differs by rank, since ranks are often seeded alike to give them the same weights."""
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_rank() * 0x9E3779B97F4A7C15 % _SEEDS if is_distributed else 0
+def at_step(seed: Tensor, step: int) -> Tensor:
+    """Another mask for each step of an iteration."""
+    return seed + (step << 32)
+
+
+def on_rank(seed: Tensor, rank: int) -> Tensor:
+    """For ranks that hold other rows of one matrix, and were seeded alike to get equal weights."""
+    return seed + rank * 0x9E3779B97F4A7C15 % _SEEDS
 
 
 def threshold(p: float) -> int:

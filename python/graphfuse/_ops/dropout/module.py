@@ -1,11 +1,12 @@
 """`FusedDropout`."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ... import _checks, _fx, _torch
-from ..._advice import warn_once
 from ..._public import FusedModule, public
 from .functions import dropout
 from .kernels import checked_activation
@@ -48,9 +49,10 @@ class FusedDropout(FusedModule, nn.Dropout):
         return nn.functional.dropout(out, self.p, self.training, self.inplace)
 
     def __prepare_scriptable__(self) -> "FusedDropout":
-        warn_once(
+        warnings.warn(
             "under TorchScript, FusedDropout is torch's dropout and runs unfused; "
-            "torch.compile and torch.export keep the fused kernels"
+            "torch.compile and torch.export keep the fused kernels",
+            stacklevel=1,
         )
         return self
 

@@ -1,4 +1,8 @@
-"""graphfuse::dropout on x of any shape, and its gradient. Each is one pass."""
+"""graphfuse::dropout on x of any shape, and its gradient. Each is one pass.
+
+graphfuse::rectify is the same for a ReLU whose gradient is needed. It keeps one bit an element in
+place of x, so x may be changed in place afterwards, as after torch's ReLU.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -58,3 +62,42 @@ dropout_backward = Op(
 )
 dropout.define_gradient(_save, _differentiate)
 dropout.define_for_onnx(dropout_for_onnx)
+
+
+def _passes(x: Tensor) -> Tensor:
+    return x.new_empty((x.numel() + 31) // 32, dtype=torch.int32)
+
+
+def _rectify(
+    _: Binding, x: Tensor, passes: Tensor | None, p: float, seed: Tensor | None, backend: str
+) -> Outputs:
+    out, bits = empty(x), _passes(x) if passes is None else stored(passes)
+    epilogue = Epilogue("relu", p, seed)
+    dropout_kernels(backend).rectify(epilogue, stored(x), bits, out, passes is not None)
+    return out, bits if passes is None else None
+
+
+def _rectify_fake(x: Tensor, passes: Tensor | None, *_: object) -> Outputs:
+    return x.new_empty(x.shape), _passes(x) if passes is None else None
+
+
+def _save_passes(ctx: Any, inputs: Sequence[Any], outputs: Outputs) -> None:
+    _, passes, ctx.p, seed, ctx.backend = inputs
+    ctx.save_for_backward(outputs[1] if passes is None else passes, seed)
+
+
+def _differentiate_rectify(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+    passes, seed = ctx.saved_tensors
+    return rectify(grad, passes, ctx.p, seed, ctx.backend)[:1]
+
+
+# Given `passes`, it applies their mask in the ReLU's place. That is the gradient, of any order.
+rectify = Op(
+    "rectify(Tensor x, Tensor? passes, float p, Tensor? seed, str backend) -> (Tensor, Tensor)",
+    bind_nothing,
+    _rectify,
+    _rectify_fake,
+    lambda x, *_: _checks.floating("x", x),
+)
+rectify.define_gradient(_save_passes, _differentiate_rectify)
+rectify.define_for_onnx(lambda x, _, p, *__: (*dropout_for_onnx(x, "relu", p), None))

@@ -29,6 +29,18 @@ def dropout(
             )
 
 
+def rectify(epilogue: Epilogue, x: Tensor, passes: Tensor, out: Tensor, is_gradient: bool) -> None:
+    dropout(epilogue._replace(activation=None) if is_gradient else epilogue, x, None, out)
+    bits = 1 << torch.arange(32, dtype=torch.int32, device=passes.device)
+    chunks = x.view(-1).split(_CHUNK), out.view(-1).split(_CHUNK), passes.split(_CHUNK // 32)
+    for values, results, words in zip(*chunks, strict=True):
+        if is_gradient:
+            results.masked_fill_((words[:, None] & bits).view(-1)[: len(values)] == 0, 0)
+        else:
+            is_passed = functional.pad(~(values <= 0), (0, -len(values) % 32)).view(-1, 32)
+            torch.sum(is_passed * bits, 1, dtype=torch.int32, out=words)
+
+
 def _activate(activation: str | None, x: Tensor) -> Tensor:
     if activation == "elu":  # older versions of torch's lose every digit near 0
         return x.where(x > 0, x.expm1())

@@ -1,35 +1,34 @@
 """The checks that edge_softmax, its reference and its op share."""
 
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
 
 from ... import _checks
-from ..._graph import formats
-from ..._graph.graph import Graph
-from ..._graph.structure import Size
+from ..._graph import intake
+from ..._graph.edges import Edges
+
+_NAMES = ("score", "num_targets")
 
 
-def read_graph(score: Any, graph: Any, num_targets: Any) -> tuple[Tensor, Size | None]:
-    """The edges, checked in all but their values, and the size if the graph states it."""
+def read_graph(
+    read: Callable[[Tensor, object, intake.Need], Edges],
+    score: Tensor,
+    graph: object,
+    num_targets: int | None,
+) -> Edges:
+    """`read` is one of `intake`'s."""
     _checks.floating("score", score)
     wanted = None if num_targets is None else _checks.count("num_targets", num_targets)
-    size: Size | None
-    if isinstance(graph, Graph):
-        edges, size = (graph._as_stored or graph)._edges, graph._size
-    elif formats.is_a(graph, "torch_geometric", "EdgeIndex"):  # its sizes are only lower bounds
-        edges, size = formats.read(graph.as_tensor()).edges, None
-    else:
-        edges, _, size = formats.read(graph)
-    if size is not None and wanted is not None and wanted != size[1]:
-        raise ValueError(f"num_targets is {wanted}, but the graph has {size[1]} targets")
-    if score.dim() == 0 or score.shape[0] != edges.shape[1]:
+    intake.options_of(graph).check_unused("edge_softmax")
+    edges = read(score, graph, intake.Need(None, wanted, _NAMES))
+    if score.dim() == 0 or score.shape[0] != edges.pairs.shape[1]:
+        count = edges.pairs.shape[1]
         raise ValueError(
-            f"score must have shape [{edges.shape[1]}] or [{edges.shape[1]}, H], a row for each "
-            f"edge, got {list(score.shape)}"
+            f"score must have shape [{count}] or [{count}, H], a row for each edge, got "
+            f"{list(score.shape)}"
         )
-    _checks.same_device("the graph", edges, "score", score)
-    return edges, size
+    return edges
 
 
 def by_head(score: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..._graph import cache, snapshots
+from ..._graph import cache, intake, snapshots
 from ..._memory import stored
 from ..library import Binding, Op, Outputs, differentiable_gradients, like_first
 from . import reference
@@ -21,8 +21,7 @@ _PROBLEM = "Tensor edges, SymInt? num_sources, SymInt? num_targets, str backend"
 class _Bound(Binding):
     def __init__(self, _: Tensor, edges: Tensor, S: Any, T: Any, backend: str, *__: Any) -> None:
         self.kernels = edge_softmax_kernels(backend)
-        found = snapshots.find(edges, None, (S, T))
-        self.adjacency = found or cache.lookup_edges(edges.untyped_storage(), edges, S, T)
+        self.adjacency = cache.adjacency_in_op(edges, None, (S, T))
 
     def run(self, score: Tensor, grad: Tensor | None) -> Outputs:
         grad = None if grad is None else stored(grad)
@@ -30,7 +29,7 @@ class _Bound(Binding):
 
 
 def _check(score: Tensor, edges: Tensor, *_: Any) -> None:
-    read_graph(score, edges, None)
+    read_graph(intake.as_given, score, edges, None)
     if score.dim() != 2:
         raise ValueError(f"this program was traced on [E, H] scores, got {list(score.shape)}")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import _fx
-from ..._graph import formats
+from ..._graph import formats, intake
 from ..._precision import compute_dtype
 from ..._public import public
 from .arguments import by_head, read_graph
@@ -27,8 +27,8 @@ def formula(score: Tensor, targets: Tensor, num_targets: Any) -> Tensor:
 @_fx.leaf
 def edge_softmax(score: Tensor, graph: Any, *, num_targets: int | None = None) -> Tensor:
     """See `graphfuse.edge_softmax`."""
-    edges, size = read_graph(score, graph, num_targets)
-    size = size or formats.least_size(edges, num_targets)
+    edges, _, size, *_ = read_graph(intake.as_given, score, graph, num_targets)
+    size = size or formats.settled_size(edges, (None, num_targets))
     if not torch.compiler.is_compiling():
         formats.check_ids(edges, size)
     return formula(by_head(score), edges[1], size[1]).view_as(score)

@@ -44,7 +44,9 @@ def _moments(x: Tensor, eps: float) -> Tensor:
 
 @public()
 @_fx.leaf
-def node_stats(x: Tensor, *, eps: float = 1e-5, node_dim: int = -2) -> tuple[Tensor, Tensor]:
+def node_stats(
+    x: Tensor, *, eps: float = 1e-5, node_dim: int | None = None
+) -> tuple[Tensor, Tensor]:
     """Each node's mean and NStd = sqrt(biased variance + eps) over its features.
 
     `x` is [..., N, D], and both results are [..., N] in its dtype. `node_dim` is as in `resnorm`.
@@ -52,7 +54,7 @@ def node_stats(x: Tensor, *, eps: float = 1e-5, node_dim: int = -2) -> tuple[Ten
     >>> gf.node_stats(torch.tensor([[1.0, 3.0]]), eps=0)
     (tensor([2.]), tensor([1.]))
     """
-    x = _axes.as_rows("x", x, node_dim)
+    x = _axes.as_rows("x", x, _axes.stated(x, node_dim))
     mean, nstd = _moments(x, _checks.non_negative("eps", eps)).view(2, *x.shape[:-1])
     # Copies, so that changing a result in place leaves what backward saved alone.
     return mean.to(x.dtype, copy=True), nstd.to(x.dtype, copy=True)
@@ -71,7 +73,7 @@ def resnorm(
     shift: bool = True,
     activation: str | None = None,
     dropout: float = 0.0,
-    node_dim: int = -2,
+    node_dim: int | None = None,
 ) -> Tensor:
     """y_i = (x_i - (1 - s_i / max(s)) * m_i) * avg(s)^gamma / s_i^(e + gamma), like x in shape.
 
@@ -82,13 +84,13 @@ def resnorm(
         e, gamma: the exponents, in [0, 1].
         shift: False drops the term in m.
         activation, dropout: what `graphfuse.dropout` would do to y, within the same passes.
-        node_dim: the axis of the nodes. All axes after it hold one node's features.
+        node_dim: the axis of the nodes. All axes after it hold one node's features. It is
+            required if x has more than two axes and there is no `batch`.
 
     >>> gf.resnorm(torch.randn(5, 16), torch.tensor([0, 0, 1, 1, 1]), 2).shape
     torch.Size([5, 16])
     """
-    rows = _axes.as_rows("x", x, node_dim)
-    _axes.warn_of_heads(x, node_dim, batch)
+    rows = _axes.as_rows("x", x, _axes.stated(x, node_dim, batch))
     options = NormOptions.of(e, gamma, eps, shift)
     graphs, epilogue = graphs_of(rows, batch, batch_size), Epilogue.draw(x, activation, dropout)
     return _axes.shaped_like(x, apply(rows, options, *graphs, epilogue=epilogue)[0])

@@ -45,7 +45,7 @@ class FusedResNorm(FusedModule):
     # For pickles that predate them.
     activation: str | None = None
     dropout = 0.0
-    node_dim = -2
+    node_dim: int | None = -2
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class FusedResNorm(FusedModule):
         shift: bool = True,
         activation: str | None = None,
         dropout: float = 0.0,
-        node_dim: int = -2,
+        node_dim: int | None = None,
         track_running_stats: bool = False,
         momentum: float = 0.1,
         process_group: "ProcessGroup | None" = None,
@@ -69,7 +69,7 @@ class FusedResNorm(FusedModule):
         self.e, self.gamma, self.eps, self.shift = NormOptions.of(e, gamma, eps, shift)
         self.activation = checked_activation(activation)
         self.dropout = _checks.fraction("dropout", dropout)
-        self.node_dim = _axes.checked(node_dim)
+        self.node_dim = None if node_dim is None else _axes.checked(node_dim)
         self.track_running_stats = track_running_stats
         self.momentum = _checks.fraction("momentum", momentum)
         self.process_group = process_group
@@ -112,9 +112,8 @@ class FusedResNorm(FusedModule):
         batch: Tensor | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
-        rows = _axes.as_rows("x", x, self.node_dim)
+        rows = _axes.as_rows("x", x, _axes.stated(x, self.node_dim, batch))
         options = self._options_for(rows, batch)
-        _axes.warn_of_heads(x, self.node_dim, batch)
         graphs = graphs_of(rows, batch, batch_size)
         out, summary = apply(
             rows, options, *graphs, fixed=self._fixed(), group=self._group, epilogue=epilogue
@@ -131,12 +130,15 @@ class FusedResNorm(FusedModule):
         return self._group is None and not self.track_running_stats
 
     @contextmanager
-    def _spanning(self, group: "NormGroup") -> Iterator[None]:
-        own, self._group = self._group, group
+    def _inside(self, node_dim: int, group: "NormGroup | None") -> Iterator[None]:
+        """While a layer calls this norm, the layer's axis and ranks fill in what it lacks."""
+        own = self.node_dim, self._group
+        self.node_dim = node_dim if self.node_dim is None else self.node_dim
+        self._group = group or self._group
         try:
             yield
         finally:
-            self._group = own
+            self.node_dim, self._group = own
 
     def _options_for(self, x: Tensor, batch: Tensor | None) -> NormOptions:
         if self.in_channels is not None and x.shape[-1] != self.in_channels:
@@ -176,6 +178,8 @@ class FusedResNorm(FusedModule):
             return
         total, peak, _, rows = summary.unbind(1)
         seen = (rows.sum() > 0) & summary.isfinite().all()  # one overflow must not last for good
+        # A checkpoint's second run must repeat the first one's ops, but not count again.
+        seen = seen & (not _torch.is_in_backward())
         weight = torch.where(self.num_batches_tracked == 0, 1.0, self.momentum)
         for running, new in ((self.running_avg_nstd, total / rows), (self.running_max_nstd, peak)):
             moved = running * (1 - weight) + new.mean() * weight
@@ -185,7 +189,12 @@ class FusedResNorm(FusedModule):
 
     def extra_repr(self) -> str:
         width = "" if self.in_channels is None else f"{self.in_channels}, "
-        defaults = {"activation": None, "dropout": 0, "node_dim": -2, "track_running_stats": False}
+        defaults = {
+            "activation": None,
+            "dropout": 0,
+            "node_dim": None,
+            "track_running_stats": False,
+        }
         changed = [name for name, value in defaults.items() if getattr(self, name) != value]
         rest = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
         return f"{width}e={self.e}, gamma={self.gamma}, eps={self.eps}, shift={self.shift}{rest}"

@@ -62,9 +62,11 @@ def checked_graphs(x: Tensor, batch: Tensor | None, size: int | None) -> tuple[T
 
 @public("graphfuse.reference")
 @_fx.leaf
-def node_stats(x: Tensor, *, eps: float = 1e-5, node_dim: int = -2) -> tuple[Tensor, Tensor]:
+def node_stats(
+    x: Tensor, *, eps: float = 1e-5, node_dim: int | None = None
+) -> tuple[Tensor, Tensor]:
     """See `graphfuse.node_stats`."""
-    x = _axes.as_rows("x", x, node_dim)
+    x = _axes.as_rows("x", x, _axes.stated(x, node_dim))
     mean, nstd = moments(x, _checks.non_negative("eps", eps))
     return mean[..., 0].to(x.dtype), nstd[..., 0].to(x.dtype)
 
@@ -82,11 +84,10 @@ def resnorm(
     shift: bool = True,
     activation: str | None = None,
     dropout: float = 0.0,
-    node_dim: int = -2,
+    node_dim: int | None = None,
 ) -> Tensor:
     """See `graphfuse.resnorm`."""
-    rows = _axes.as_rows("x", x, node_dim)
-    _axes.warn_of_heads(x, node_dim, batch)
+    rows = _axes.as_rows("x", x, _axes.stated(x, node_dim, batch))
     options = NormOptions.of(e, gamma, eps, shift)
     graphs = checked_graphs(rows, batch, batch_size)
     out = formula(rows, *graphs, options, epilogue=Epilogue.draw(x, activation, dropout))

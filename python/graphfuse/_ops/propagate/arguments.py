@@ -1,70 +1,90 @@
 """What the propagations and their twins in `graphfuse.reference` make of their arguments."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ... import _axes, _checks, _torch
-from ..._advice import warn_once
-from ..._graph import formats
+from ..._graph import formats, intake
+from ..._graph.edges import Edges
 from ..._graph.graph import Graph
-from ..._graph.normalization import Rule
-from ..._graph.view import GraphView
+from ..._graph.options import Normalization, SelfLoops
 from ..._precision import compute_dtype
 from .schedule import Schedule, check_steps
 
-# Filters in use have some ten coefficients, and at the most about a hundred.
-_USUAL_COEFFICIENTS, _PLAUSIBLE_COEFFICIENTS = 32, 256
+P = ParamSpec("P")
+_PLAUSIBLE_COEFFICIENTS = 256  # filters in use have some ten, and at the most about a hundred
 
 
-def blame_axis(error: ValueError, x: Tensor) -> ValueError:
-    """An error from fitting a graph to x. With more than two axes, the likely cure is another."""
-    problem, _, _ = str(error).partition("; ")
-    if x.dim() == 2 or "num_nodes" not in problem:
-        return error
-    return ValueError(f"{problem}; {_axes.advice(x)}")
-
-
-def as_asked(
-    read: Callable[..., Any],
+def read_graph(
+    read: Callable[[Tensor, object, intake.Need, object], Edges],
     x: Tensor,
-    graph: Any,
-    edge_weight: Tensor | None,
-    normalization: Any,
-    self_loops: Any,
-) -> GraphView:
-    """`read(x, graph, edge_weight)`, with the keywords of `propagate` in place of a Graph's own."""
-    if edge_weight is not None and isinstance(graph, Graph):
-        # Not `with_weights`, which would hold these weights to the Graph's own normalisation.
-        view = read(x, graph._as_stored or graph, None)
-        view = view._replace(weight=formats.read(view.edges, edge_weight).weight)
-    else:
-        view = read(x, graph, edge_weight)
-    if normalization is ... and self_loops is ...:
-        return view
-    normalization = view.rule.normalization if normalization is ... else normalization
-    self_loops = view.rule.loops != "none" if self_loops is ... else self_loops
-    return view._replace(rule=Rule.of(normalization, self_loops))
+    graph: object,
+    edge_weight: Tensor | None = None,
+    normalization: Normalization = ...,
+    self_loops: SelfLoops = ...,
+) -> Edges:
+    """`read` is one of `intake`'s. The last three arguments hold over a Graph's own."""
+    replaces = edge_weight is not None and isinstance(graph, Graph)
+    try:
+        edges = read(x, graph, intake.Need.square(x), None if replaces else edge_weight)
+    except ValueError as error:
+        problem, _, _ = str(error).partition("; ")
+        if x.dim() == 2 or "num_nodes" not in problem:
+            raise
+        # With more than two axes, the likely cure is another.
+        raise ValueError(f"{problem}; {_axes.advice(x)}") from None
+    rule = intake.options_of(graph).rule(normalization, self_loops)
+    if replaces:
+        weight = formats.given_weight(edge_weight, Edges(edges.pairs), graph)
+        return Edges(edges.pairs, weight, edges.size, None, rule)
+    return edges if rule == edges.rule else edges._replace(rule=rule)
 
 
-def check_not_weights(coefficients: Any, num_edges: int) -> None:
-    """PyG's layers take the edge weights in the place where `propagate` takes its coefficients."""
+def own_batch(
+    graph: object, batch: Tensor | None, batch_size: int | None
+) -> tuple[Tensor | None, int | None]:
+    """For a result that depends on which nodes make up one graph: a batch of graphs knows that."""
+    found = intake.batch_of(graph) if batch is None else None
+    return (batch, batch_size) if found is None else found
+
+
+def refuses_misplaced_weights(propagate: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """PyG's layers take the edge weights third, where `propagate` takes its coefficients."""
+
+    @functools.wraps(propagate)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if len(args) == 3 and kwargs.get("edge_weight") is None:
+            _check_not_weights(*args)
+        return propagate(*args, **kwargs)
+
+    return call
+
+
+def _check_not_weights(x: object, graph: object, coefficients: object) -> None:
     if not isinstance(coefficients, (Tensor, np.ndarray)) or coefficients.ndim == 0:
         return
-    count = coefficients.shape[0]
-    fits_edges = _torch.surely(count == num_edges)
-    advice = "pass edge weights as edge_weight=, and such coefficients as a list"
-    if fits_edges and _torch.surely(count > _USUAL_COEFFICIENTS):
+    count, advice = coefficients.shape[0], "pass edge weights as edge_weight=, or coefficients="
+    if _torch.surely(count > _PLAUSIBLE_COEFFICIENTS):
         raise ValueError(
-            f"coefficients has one entry for each of the {num_edges} edges, and would take "
-            f"{count - 1} steps; {advice}"
+            f"the third argument holds coefficients, but has {count} entries, as weights for each "
+            f"of the edges would; {advice}"
         )
-    if fits_edges or _torch.surely(count > _PLAUSIBLE_COEFFICIENTS):
-        warn_once(f"the third argument holds coefficients, but this looks like weights; {advice}")
+    if math.prod(coefficients.shape[1:]) == 1 and _torch.surely(count == _count_edges(graph)):
+        raise ValueError(
+            f"the third argument holds coefficients, but has one entry for each of the {count} "
+            f"edges; {advice}"
+        )
+
+
+def _count_edges(graph: Any) -> int:
+    """Of a Graph, a ShardedGraph or a raw graph."""
+    return graph.num_edges if hasattr(graph, "_options") else formats.read(graph).pairs.shape[1]
 
 
 def filter_of(x: Tensor, coefficients: Any, *, may_wait: bool = False) -> Schedule | Tensor:
@@ -75,7 +95,7 @@ def filter_of(x: Tensor, coefficients: Any, *, may_wait: bool = False) -> Schedu
     is_at_hand = (coefficients.is_cpu or x.is_cpu) and not _torch.is_traced(coefficients)
     if (is_at_hand or may_wait) and not coefficients.requires_grad and math.prod(shape[1:]) == 1:
         return Schedule.polynomial(coefficients)
-    if shape[0] == 0 or len(shape) > 2 or (len(shape) == 2 and shape[1] not in (1, width)):
+    if shape[0] == 0 or len(shape) > 2 or (len(shape) == 2 and shape[1] != 1 and shape[1] != width):
         raise ValueError(
             f"coefficients must have shape [K + 1] or [K + 1, D] with D = {width}, the features "
             f"of one node, got {list(shape)}"
@@ -90,15 +110,3 @@ def filter_of(x: Tensor, coefficients: Any, *, may_wait: bool = False) -> Schedu
         return table.to(x.device, non_blocking=True)
     _checks.same_device("coefficients", table, "the feature tensor", x)
     return table
-
-
-def warn_of_merged_graphs(graph: Any) -> None:
-    """For a call without `batch` whose result depends on which nodes make up one graph."""
-    if isinstance(graph, Tensor):
-        return
-    if graph._is_batch if isinstance(graph, Graph) else formats.is_batch(graph):
-        warn_once(
-            "this is a batch of graphs, but ResNorm and the repulsion take all its nodes for one "
-            "graph; pass each node's graph as batch=, such as batch=data.batch, which all but "
-            "gcn_plus_step take"
-        )

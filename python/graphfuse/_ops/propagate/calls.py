@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from ... import _backends, _torch
-from ..._graph.normalization import Rule
-from ..._graph.view import DEFAULT_RULE, GraphView, laid_out
+from ..._graph import intake
+from ..._graph.edges import Edges
+from ..._graph.options import Normalization, Options, SelfLoops
 from ..._precision import compute_dtype, state_dtype
 from ..dropout.kernels import NO_EPILOGUE, Epilogue
+from ..dropout.mask import at_step, draw_seed
 from ..norm import functions as resnorm
 from ..norm.kernels import NormOptions
 from . import ops
-from .arguments import blame_axis
+from .arguments import read_graph
 from .polynomial import polynomial
 from .schedule import Schedule, check_every_step
 
@@ -26,28 +28,35 @@ class Sharded:
     """What the calls here need of `graphfuse.distributed.ShardedGraph`, which they never import."""
 
     _group: Any
-    _named_options: str
+    _options: Options
     _runner: Callable[..., Run]
     _spmm: Callable[..., Tensor]
 
 
 def graph_for(
-    x: Tensor, graph: Any, edge_weight: Tensor | None = None, rule: Rule = DEFAULT_RULE
-) -> GraphView | Sharded:
+    x: Tensor,
+    graph: object,
+    edge_weight: Tensor | None = None,
+    normalization: Normalization = ...,
+    self_loops: SelfLoops = ...,
+) -> Edges | Sharded:
     if not isinstance(graph, Sharded):
-        try:
-            return laid_out(x, graph, edge_weight, rule)
-        except ValueError as error:
-            raise blame_axis(error, x) from None
+        return read_graph(intake.laid_out, x, graph, edge_weight, normalization, self_loops)
     if edge_weight is not None:
         raise ValueError("edge_weight was given beside a ShardedGraph; build the graph with it")
+    for name, asked in (("normalization", normalization), ("self_loops", self_loops)):
+        if asked is not ... and asked != getattr(graph, name):
+            raise ValueError(
+                f"got {name}={asked!r}, but a ShardedGraph keeps its own, "
+                f"{getattr(graph, name)!r}; build the graph with {name}={asked!r}"
+            )
     return graph
 
 
 @_torch.untraced_on_old_torch
 def apply(
     z: Tensor,
-    graph: GraphView | Sharded,
+    graph: Edges | Sharded,
     schedule: Schedule,
     batch: Tensor | None = None,
     batch_size: int = 1,
@@ -66,7 +75,7 @@ def apply(
     After the last step, it also returns the summary, and takes `resnorm.apply`'s last keywords.
     """
     storage, inner, last = z.dtype, norm if every_step else None, None if every_step else norm
-    if inner is not None and z.dim() > 2 and isinstance(graph, GraphView) and _is_small(z):
+    if inner is not None and z.dim() > 2 and isinstance(graph, Edges) and _is_small(z):
         return _every_step_together(z, graph, schedule, batch, batch_size, inner), None
     if isinstance(graph, Sharded):
         is_stepwise, group = True, graph._group
@@ -95,7 +104,7 @@ def apply(
 
 def step_by_step(
     h: Tensor,
-    graph: GraphView | Sharded,
+    graph: Edges | Sharded,
     schedule: Schedule,
     batch: Tensor | None,
     batch_size: int,
@@ -106,8 +115,7 @@ def step_by_step(
         return apply(h, graph, schedule, batch, batch_size)[0]
     z, one, first = h, schedule._replace(coefficients=[1.0, 1.0]), _draw_seed(h, schedule)
     for step in range(steps):
-        # A step has two draws, and a draw's number is added to the upper half of the seed.
-        seed = None if first is None else first + (2 * step << 32)
+        seed = None if first is None else at_step(first, step)
         z = after_each(apply(z, graph, one, batch, batch_size, h=h, seed=seed)[0])
     return z
 
@@ -118,7 +126,7 @@ def _is_small(z: Tensor) -> bool:
 
 def _every_step_together(
     z: Tensor,
-    graph: GraphView,
+    graph: Edges,
     schedule: Schedule,
     batch: Tensor | None,
     batch_size: int,
@@ -139,9 +147,9 @@ def _every_step_together(
 
 
 @_torch.untraced_on_old_torch
-def apply_filter(x: Tensor, graph: GraphView, coefficients: Tensor) -> Tensor:
+def apply_filter(x: Tensor, graph: Edges, coefficients: Tensor) -> Tensor:
     """sum_k coefficients[k] P^k x, for coefficients [K + 1, 1] or [K + 1, D]."""
-    rest = (coefficients, graph.weight, graph.edges, *graph.rule, _backends.name_for(x.device))
+    rest = (coefficients, graph.weight, graph.pairs, *graph.rule, _backends.name_for(x.device))
     if x.dim() == 2:
         return polynomial(x, *rest)[0]
     x = x.movedim(-2, 0)
@@ -149,12 +157,12 @@ def apply_filter(x: Tensor, graph: GraphView, coefficients: Tensor) -> Tensor:
 
 
 def _draw_seed(z: Tensor, schedule: Schedule) -> Tensor | None:
-    return torch.randint(2**62, (), device=z.device) if schedule.dropout else None
+    return draw_seed(z) if schedule.dropout else None
 
 
 def runner(
     z: Tensor,
-    graph: GraphView,
+    graph: Edges,
     schedule: Schedule,
     batch: Tensor | None,
     batch_size: int,
@@ -172,5 +180,5 @@ def runner(
         is_tracked = torch.is_grad_enabled() and not torch.jit.is_tracing()
         keep = is_tracked and (z.requires_grad or graph.learns_weight())
     backend = _backends.name_for(z.device)
-    problem = (graph.weight, graph.edges, batch, seed, batch_size, *graph.rule, *schedule, packed)
+    problem = (graph.weight, graph.pairs, batch, seed, batch_size, *graph.rule, *schedule, packed)
     return lambda z, h, eps, **binding: ops.iterate(z, h, eps, keep, *problem, backend, **binding)

@@ -17,7 +17,7 @@ from . import cpp_plan
 from .kernels import Operator, Result, Step
 
 _step, _iterate, _column_sums = map(cpp.kernel, ["step", "iterate", "column_sums"])
-_edge_dots, _dropout_scales = map(cpp.kernel, ["edge_dots", "dropout_scales"])
+_edge_dots = cpp.kernel("edge_dots")
 _cache = cpp.function("cache_bytes", ctypes.c_int64)
 CACHES = cpp_plan.Caches(max(_cache(1), 32 << 10), max(_cache(2), 256 << 10))
 
@@ -107,10 +107,4 @@ def edge_dots(edges: Tensor, at_target: Tensor, at_source: Tensor) -> Tensor:
     (sources, targets), dtype = edges, at_target.dtype
     out = empty(sources, dtype=compute_dtype(dtype))
     _edge_dots(at_target.shape, dtype, targets, sources, len(out), at_target, at_source, out)
-    return out
-
-
-def dropout_scales(seed: Tensor, draw: int, count: int, p: float, dtype: torch.dtype) -> Tensor:
-    out = empty(seed, count, dtype=dtype)
-    _dropout_scales((count, 1), dtype, int(seed), draw, p, out)
     return out

@@ -1,17 +1,17 @@
 """The propagations. `graph` is a Graph, a ShardedGraph, or anything that Graph accepts."""
 
 from collections.abc import Sequence
-from types import EllipsisType
 from typing import Any
 
 from torch import Tensor
 
 from ... import _axes, _fx
 from ..._graph.groups import graphs_of
+from ..._graph.options import Normalization, SelfLoops
 from ..._public import public
 from ..dropout.kernels import Epilogue
 from ..norm.kernels import NormOptions
-from .arguments import as_asked, check_not_weights, filter_of, warn_of_merged_graphs
+from .arguments import filter_of, own_batch, refuses_misplaced_weights
 from .calls import Sharded, apply, apply_filter, graph_for
 from .schedule import Schedule, check_epilogue, check_pair
 
@@ -39,9 +39,8 @@ def gcn_plus_step(
     check_pair(z, h)
     rows, start = _axes.as_rows("z", z, node_dim), _axes.as_rows("h", h, node_dim)
     schedule = Schedule.gcn_plus(1, alpha, beta, repulsion)
-    if schedule.repels():
-        warn_of_merged_graphs(graph)
-    return _axes.shaped_like(z, apply(rows, graph_for(rows, graph), schedule, h=start)[0])
+    graphs = graphs_of(rows, *own_batch(graph, None, None)) if schedule.repels() else (None, 1)
+    return _axes.shaped_like(z, apply(rows, graph_for(rows, graph), schedule, *graphs, h=start)[0])
 
 
 @public()
@@ -65,7 +64,8 @@ def gcn_plus(
         graph: a Graph, or anything that Graph accepts. It gives P and deg.
         alpha: the smoothing weight. At beta = 0 this is APPNP with teleport 1 / (1 + alpha).
         beta, repulsion: one of them: beta in [0, 1/N), or repulsion = beta * N in [0, 1).
-        batch, batch_size: as in `resnorm`. N and the column mean are then per graph.
+        batch, batch_size: as in `resnorm`. N and the column mean are then per graph. A PyG Batch
+            or a batched DGL graph brings its own.
         node_dim: the axis of the nodes, as in `resnorm`.
 
     >>> gf.gcn_plus(torch.randn(3, 16), torch.tensor([[0, 1], [1, 2]]), K=10).shape
@@ -73,9 +73,9 @@ def gcn_plus(
     """
     rows = _axes.as_rows("h", h, node_dim)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
+    if schedule.repels():
+        batch, batch_size = own_batch(graph, batch, batch_size)
     graphs = graphs_of(rows, batch, batch_size)
-    if batch is None and schedule.repels():
-        warn_of_merged_graphs(graph)
     return _axes.shaped_like(h, apply(rows, graph_for(rows, graph), schedule, *graphs)[0])
 
 
@@ -112,9 +112,7 @@ def gcn_plus_resnorm(
     rows = _axes.as_rows("h", h, node_dim)
     options = NormOptions.of(e, gamma, eps, shift)
     schedule = Schedule.gcn_plus(K, alpha, beta, repulsion)
-    graphs = graphs_of(rows, batch, batch_size)
-    if batch is None:
-        warn_of_merged_graphs(graph)
+    graphs = graphs_of(rows, *own_batch(graph, batch, batch_size))
     view = graph_for(rows, graph)
     check_epilogue(every_step, activation, dropout)
     epilogue = Epilogue.draw(h, activation, dropout)
@@ -126,14 +124,15 @@ def gcn_plus_resnorm(
 
 @public()
 @_fx.leaf
+@refuses_misplaced_weights
 def propagate(
     x: Tensor,
     graph: Any,
     coefficients: Sequence[float] | Tensor = (0.0, 1.0),
     *,
     edge_weight: Tensor | None = None,
-    normalization: str | EllipsisType | None = ...,
-    self_loops: bool | EllipsisType = ...,
+    normalization: Normalization = ...,
+    self_loops: SelfLoops = ...,
     node_dim: int = -2,
 ) -> Tensor:
     """sum_k coefficients[k] * P^k x, where P is the graph's normalised adjacency.
@@ -150,30 +149,13 @@ def propagate(
     tensor([2.0000, 2.0000])
     """
     rows = _axes.as_rows("x", x, node_dim)
-    if isinstance(graph, Sharded):
-        schedule = _sharded_filter(rows, graph, coefficients, normalization, self_loops)
-        return _axes.shaped_like(x, apply(rows, graph_for(rows, graph, edge_weight), schedule)[0])
-    view = as_asked(graph_for, rows, graph, edge_weight, normalization, self_loops)
-    if edge_weight is None:
-        check_not_weights(coefficients, view.edges.shape[1])
-    if isinstance(terms := filter_of(rows, coefficients), Tensor):
-        return _axes.shaped_like(x, apply_filter(rows, view, terms))
-    return _axes.shaped_like(x, apply(rows, view, terms)[0])
-
-
-def _sharded_filter(
-    x: Tensor, graph: Any, coefficients: Any, normalization: Any, self_loops: Any
-) -> Schedule:
-    for name, asked in (("normalization", normalization), ("self_loops", self_loops)):
-        if asked is not ... and asked != getattr(graph, name):
-            raise ValueError(
-                f"got {name}={asked!r}, but a ShardedGraph keeps its own, "
-                f"{getattr(graph, name)!r}; build the graph with it"
-            )
-    check_not_weights(coefficients, graph.num_edges)
-    if isinstance(terms := filter_of(x, coefficients, may_wait=True), Tensor):
+    edges = graph_for(rows, graph, edge_weight, normalization, self_loops)
+    terms = filter_of(rows, coefficients, may_wait=isinstance(edges, Sharded))
+    if not isinstance(terms, Tensor):
+        return _axes.shaped_like(x, apply(rows, edges, terms)[0])
+    if isinstance(edges, Sharded):
         raise ValueError(
             "a ShardedGraph takes K + 1 fixed coefficients, not learnable ones or one per column; "
             "call propagate(z, graph) for each hop, and sum the weighted hops"
         )
-    return terms
+    return _axes.shaped_like(x, apply_filter(rows, edges, terms))

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from ..._graph.groups import ONE_GROUP, Groups
@@ -71,11 +70,6 @@ class PropagateKernels(Protocol):
 
     def edge_dots(self, edges: Tensor, at_target: Tensor, at_source: Tensor) -> Tensor:
         """[E] in compute_dtype: <at_target[target], at_source[source]> for each edge."""
-
-    def dropout_scales(
-        self, seed: Tensor, draw: int, count: int, p: float, dtype: torch.dtype
-    ) -> Tensor:
-        """[count]: 0 with probability p, else 1 / (1 - p). The same hash on every back end."""
 
 
 @functools.cache

@@ -1,36 +1,32 @@
 """`FusedGCNPlus`."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ... import _axes, _fx
-from ..._advice import warn_once
+from ..._graph import intake
 from ..._graph.graph import Graph
 from ..._graph.groups import graphs_of
-from ..._graph.normalization import Rule
-from ..._graph.view import DEFAULT_RULE
+from ..._graph.options import Rule
 from ..._precision import compute_dtype
 from ..._public import FusedModule, public
 from ..norm.module import FusedResNorm
-from . import pyg_tools
-from .arguments import warn_of_merged_graphs
+from .arguments import own_batch
 from .calls import Sharded, apply, graph_for, step_by_step
+from .pyg_tools import WithoutMessages
 from .schedule import Schedule, check_epilogue, check_every_step
 
 
 @public()
-class FusedGCNPlus(FusedModule):
+class FusedGCNPlus(WithoutMessages, FusedModule):
     """`graphfuse.gcn_plus` as a module, or with `norm`, `graphfuse.gcn_plus_resnorm`.
 
     Args:
         K: the number of steps.
         alpha: the smoothing weight. APPNP's teleport probability is 1 / (1 + alpha).
         norm: a FusedResNorm, applied after the last step, or with `every_step` after each one.
-        normalization, self_loops: as in Graph. A Graph passed to `forward` keeps its own.
+        normalization, self_loops: as in Graph. A Graph that names others is refused.
         dropout: in training, the chance that an entry of P is dropped, drawn anew at each step.
         node_dim: the axis of the nodes, for `norm` too.
 
@@ -81,11 +77,6 @@ class FusedGCNPlus(FusedModule):
         if self.norm is not None:
             self.norm.reset_parameters()
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
-        if not torch.compiler.is_compiling():
-            pyg_tools.answer_caller(self)
-        return super().named_modules(*args, **kwargs)
-
     @_fx.leaf
     def forward(
         self,
@@ -99,17 +90,18 @@ class FusedGCNPlus(FusedModule):
         rows = _axes.as_rows("x", x, self.node_dim)
         dropout = self.dropout if self.training else 0.0
         schedule = Schedule.gcn_plus(self.K, self.alpha, self.beta, self.repulsion, dropout)
+        norm, own = self.norm, (self.normalization, bool(self.self_loops))
+        if schedule.repels() or (norm is not None and norm._accepts_batch()):
+            batch, batch_size = own_batch(edge_index, batch, batch_size)
         graphs = graphs_of(rows, batch, batch_size)
-        rule = Rule.of(self.normalization, self.self_loops)
-        graph = graph_for(rows, edge_index, edge_weight, rule)
-        call, norm = (rows, graph, schedule, *graphs), self.norm
-        if rule != DEFAULT_RULE and isinstance(edge_index, (Graph, Sharded)):
-            self._warn_if_overruled(edge_index)
-        if batch is None and (schedule.repels() or (norm and norm._accepts_batch())):
-            warn_of_merged_graphs(edge_index)
+        if edge_weight is not None and isinstance(edge_index, Graph):
+            raise ValueError("edge_weight was given beside a Graph; use graph.with_weights(w)")
+        intake.options_of(edge_index).check_layer(self, *own)
+        graph = graph_for(rows, edge_index, edge_weight, *own)
+        call = (rows, graph, schedule, *graphs)
         if norm is None:
             return _axes.shaped_like(x, apply(*call)[0])
-        if norm.node_dim not in (-2, rows.dim() - 2, rows.dim() - 2 - x.dim()):
+        if norm.node_dim not in (None, -2, rows.dim() - 2, rows.dim() - 2 - x.dim()):
             raise ValueError(
                 f"norm has node_dim={norm.node_dim}, but this layer has node_dim={self.node_dim}, "
                 f"another axis of shape {list(x.shape)}; pass node_dim to FusedGCNPlus"
@@ -131,15 +123,6 @@ class FusedGCNPlus(FusedModule):
         norm._track(summary)
         return _axes.shaped_like(x, out)
 
-    def _warn_if_overruled(self, graph: Any) -> None:
-        for name, default in (("normalization", "sym"), ("self_loops", True)):
-            if (ours := getattr(self, name)) not in (default, theirs := getattr(graph, name)):
-                warn_once(
-                    f"this FusedGCNPlus has {name}={ours!r}, but the graph keeps its own "
-                    f"{name}={theirs!r}; build the graph with {name}={ours!r}",
-                    about=self,
-                )
-
     def _calling_norm(self, norm: FusedResNorm, x: Tensor, rows: Tensor, *problem: Any) -> Tensor:
         """`forward` with `norm` called as a module, for hooks and subclasses to take effect."""
         graph, schedule, batch, batch_size = problem
@@ -149,7 +132,7 @@ class FusedGCNPlus(FusedModule):
             return norm(z if norm.node_dim == -2 else z.view(x.shape), *graphs).reshape(z.shape)
 
         wide = rows.to(compute_dtype(x.dtype))
-        with norm._spanning(graph._group) if isinstance(graph, Sharded) else nullcontext():
+        with norm._inside(-2, graph._group if isinstance(graph, Sharded) else None):
             if not self.every_step:
                 return normalize(apply(wide, *problem)[0]).to(x.dtype)
             check_every_step(rows)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ... import _checks, _torch
 from ..._graph import cache, formats, snapshots
+from ..._graph.edges import Edges
 from ..._graph.groups import groups_of
-from ..._graph.normalization import Rule, normalize
-from ..._graph.view import GraphView
+from ..._graph.normalization import normalize
+from ..._graph.options import Rule
 from ..._memory import as_matrix
 from ..._precision import compute_dtype, total_dtype
 from ..library import Op, Outputs, differentiable_gradients
@@ -56,7 +57,8 @@ def bind(z: Tensor, *inputs: Any) -> Recurrence:
     """A call without `batch` or a seed gets the last call's Recurrence if all else is equal."""
     (weight, edges, batch, seed), num_nodes = inputs[-15:-11], z.shape[0]
     adjacency = cache.adjacency_in_op(edges, weight, (num_nodes, num_nodes))
-    key = (z.dtype, _torch.stream_of(z.device), inputs[-11:]) if batch is seed is None else None
+    stream = _torch.stream_of(z.device) if z.is_cuda else None
+    key = (z.dtype, stream, inputs[-11:]) if batch is seed is None else None
     if key and (last := adjacency.last_call) and last[0] == key:
         return last[1]
     *_, batch_size, rule, schedule, options, backend = Problem.of(inputs)
@@ -72,7 +74,7 @@ def _check(z: Tensor, h: Tensor | None, *inputs: Any) -> None:
     if z.dim() != 2:
         raise ValueError(f"this program was traced on [N, D] features, got {list(z.shape)}")
     problem = Problem.of(inputs)
-    formats.read(problem.edges, problem.weight)
+    formats.read_weighted(problem.edges, problem.weight)
     _checks.same_device("the graph", problem.edges, "the feature tensor", z)
 
 
@@ -149,7 +151,7 @@ iterate_backward = Op(
 
 def _formula(z: Tensor, h: Tensor | None, problem: Problem, scales: Any) -> Tensor:
     weight, edges, batch, _, batch_size, rule, schedule, options, _ = problem
-    graph, h = GraphView(edges, weight, rule), z if h is None else h
+    graph, h = Edges(edges, weight, rule=rule), z if h is None else h
     return reference.formula(z, h, graph, schedule, batch, batch_size, options, scales)
 
 

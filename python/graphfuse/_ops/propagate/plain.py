@@ -51,17 +51,3 @@ def column_sums(x: Tensor, weights: Tensor, groups: Groups, affine: Tensor | Non
 def edge_dots(edges: Tensor, at_target: Tensor, at_source: Tensor) -> Tensor:
     chunks = edges.split(max(1, _CHUNK_ELEMENTS // at_target.shape[1]), dim=1)
     return torch.cat([(widen(at_target[t]) * widen(at_source[s])).sum(1) for s, t in chunks])
-
-
-def _scramble(bits: Tensor) -> Tensor:
-    """A bijection on 32 bits, held in int64. The multiplier is small enough not to overflow."""
-    for _ in range(2):
-        bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
-    return bits ^ (bits >> 16)
-
-
-def dropout_scales(seed: Tensor, draw: int, count: int, p: float, dtype: torch.dtype) -> Tensor:
-    index = torch.arange(count, device=seed.device)
-    key = _scramble(((seed >> 32) + draw) & 0xFFFFFFFF)
-    bits = _scramble(_scramble(index ^ (seed & 0xFFFFFFFF)) ^ key)
-    return ((bits >> 8) >= round(p * (1 << 24))).to(dtype) * (1 / (1 - p) if p < 1 else 0.0)

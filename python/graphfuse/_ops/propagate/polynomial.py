@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ... import _checks, _torch
 from ..._graph import formats, snapshots
+from ..._graph.edges import Edges
 from ..._graph.groups import ONE_GROUP
-from ..._graph.normalization import Rule
-from ..._graph.view import GraphView
+from ..._graph.options import Rule
 from ..._memory import as_matrix, empty
 from ..._precision import compute_dtype
 from ..library import Op, Outputs, differentiable_gradients
@@ -42,7 +42,7 @@ def _check(x: Tensor, coefficients: Tensor, weight: Tensor | None, edges: Tensor
             "this program was traced on [N, D] features and [K + 1, D] or [K + 1, 1] "
             f"coefficients, got {list(x.shape)} and {list(coefficients.shape)}"
         )
-    formats.read(edges, weight)
+    formats.read_weighted(edges, weight)
     _checks.same_device("the graph", edges, "the feature tensor", x)
     _checks.same_device("coefficients", coefficients, "the feature tensor", x)
 
@@ -142,7 +142,7 @@ polynomial_backward = Op(
 
 def _formula(x: Tensor, coefficients: Tensor, weight: Any, edges: Tensor, *rest: Any) -> Tensor:
     per_column = coefficients.repeat(1, x.shape[1] // coefficients.shape[1])
-    return reference.polynomial(x, GraphView(edges, weight, Rule(*rest[:3])), per_column)
+    return reference.polynomial(x, Edges(edges, weight, rule=Rule(*rest[:3])), per_column)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], _: Outputs) -> None:

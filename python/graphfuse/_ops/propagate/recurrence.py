@@ -10,6 +10,8 @@ from ..._graph.groups import ONE_GROUP, Groups
 from ..._graph.normalization import Normalized
 from ..._graph.structure import Adjacency
 from ..._precision import total_dtype
+from ..dropout.kernels import Epilogue, dropout_kernels
+from ..dropout.mask import at_step
 from ..library import Binding
 from ..norm.kernels import NormOptions, norm_kernels
 from .kernels import Operator, Result, propagate_kernels
@@ -33,6 +35,7 @@ class Recurrence(Binding):
         seed: Tensor | None = None,
     ) -> None:
         self.kernels, self.norm_kernels = propagate_kernels(backend), norm_kernels(backend)
+        self._drop = dropout_kernels(backend).dropout
         self.matrix, self.schedule, self.groups, self.seed = matrix, schedule, groups, seed
         self.steps, repels = len(schedule.coefficients) - 1, schedule.repels()
         self._plans: dict[Hashable, Callable[[Tensor], Result]] = {}
@@ -70,7 +73,7 @@ class Recurrence(Binding):
         strength = repulsion or beta * size
         if self.matrix.adjacency.weight is not None:
             _checks.require(
-                self.matrix.inverse_degree * strength <= 1,
+                ~(self.matrix.inverse_degree * strength > 1),  # a NaN spreads instead
                 "repulsion = beta * N must not exceed the smallest positive degree, or the "
                 "iteration diverges; lower it, or scale edge_weight up",
             )
@@ -90,9 +93,11 @@ class Recurrence(Binding):
         """This step's factors on the edges and on the added loops, the same on every request."""
         if self.seed is None:
             return []
-        counts = self.matrix.adjacency.structure.edges.shape[1], len(self._loops)
-        p, dtype, draw = self.schedule.dropout, self._loops.dtype, self.kernels.dropout_scales
-        return [draw(self.seed, 2 * step + i, count, p, dtype) for i, count in enumerate(counts)]
+        num_edges = self.matrix.adjacency.structure.edges.shape[1]
+        ones = self._loops.new_ones(num_edges + len(self._loops))
+        dropping = Epilogue(None, self.schedule.dropout, at_step(self.seed, step))
+        self._drop(dropping, ones, None, scales := torch.empty_like(ones))
+        return [scales[:num_edges], scales[num_edges:]]
 
     def operator(self, step: int = 0) -> Operator:
         """M at a step, counted from 0."""

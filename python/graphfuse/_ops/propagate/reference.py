@@ -4,28 +4,28 @@ They share no arithmetic with the fused path.
 """
 
 from collections.abc import Callable, Sequence
-from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import _axes, _fx
-from ..._graph import formats
-from ..._graph.view import GraphView, as_given
+from ..._graph import formats, intake
+from ..._graph.edges import Edges
+from ..._graph.options import Normalization, SelfLoops
 from ..._precision import compute_dtype
 from ..._public import public
 from ..dropout.kernels import Epilogue
 from ..norm import reference as resnorm
 from ..norm.kernels import NormOptions
-from .arguments import as_asked, blame_axis, check_not_weights, filter_of, warn_of_merged_graphs
+from .arguments import filter_of, own_batch, read_graph, refuses_misplaced_weights
 from .schedule import Schedule, check_epilogue, check_every_step, check_pair
 
 
 def formula(
     z: Tensor,
     h: Tensor,
-    graph: GraphView,
+    graph: Edges,
     schedule: Schedule,
     batch: Tensor | None,
     batch_size: int,
@@ -62,7 +62,7 @@ def formula(
     return z.to(storage)
 
 
-def polynomial(x: Tensor, graph: GraphView, coefficients: Tensor) -> Tensor:
+def polynomial(x: Tensor, graph: Edges, coefficients: Tensor) -> Tensor:
     """sum_k coefficients[k] P^k x, for a tensor whose rows broadcast against those of x."""
     wide = x.to(compute_dtype(x.dtype))
     *lower, top = coefficients.unbind()
@@ -72,9 +72,9 @@ def polynomial(x: Tensor, graph: GraphView, coefficients: Tensor) -> Tensor:
     return z.to(x.dtype)
 
 
-def _propagation_matrix(graph: GraphView, num_nodes: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _propagation_matrix(graph: Edges, num_nodes: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """For the E edges and N added loops: source, target, whether P has it, its value. And deg."""
-    (source, target), (normalization, loops, fill) = graph.edges.long(), graph.rule
+    (source, target), (normalization, loops, fill) = graph.pairs.long(), graph.rule
     nodes, edge_ids = (torch.arange(n, device=source.device) for n in (num_nodes, *source.shape))
     is_loop = source == target
     last_loop = torch.full_like(nodes, -1).scatter_reduce(
@@ -174,8 +174,7 @@ def gcn_plus_resnorm(
     epilogue = Epilogue.draw(h, activation, dropout)
     if every_step:
         check_every_step(rows)
-    if batch is None:
-        warn_of_merged_graphs(graph)
+    batch, batch_size = own_batch(graph, batch, batch_size)
     wide = rows.to(compute_dtype(h.dtype))
     z = _iterate(wide, wide, graph, schedule, batch, batch_size, options if every_step else None)
     if not every_step:
@@ -187,21 +186,20 @@ def gcn_plus_resnorm(
 
 @public("graphfuse.reference")
 @_fx.leaf
+@refuses_misplaced_weights
 def propagate(
     x: Tensor,
     graph: Any,
     coefficients: Sequence[float] | Tensor = (0.0, 1.0),
     *,
     edge_weight: Tensor | None = None,
-    normalization: str | EllipsisType | None = ...,
-    self_loops: bool | EllipsisType = ...,
+    normalization: Normalization = ...,
+    self_loops: SelfLoops = ...,
     node_dim: int = -2,
 ) -> Tensor:
     """See `graphfuse.propagate`."""
     rows = _axes.as_rows("x", x, node_dim)
-    view = as_asked(_read, rows, graph, edge_weight, normalization, self_loops)
-    if edge_weight is None:
-        check_not_weights(coefficients, view.edges.shape[1])
+    view = read_graph(_checked, rows, graph, edge_weight, normalization, self_loops)
     if isinstance(terms := filter_of(rows, coefficients), Tensor):
         return _axes.shaped_like(x, polynomial(rows, view, terms))
     return _axes.shaped_like(x, formula(rows, rows, view, terms, None, 1, None))
@@ -211,14 +209,11 @@ def _has_values() -> bool:
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing())
 
 
-def _read(x: Tensor, graph: Any, edge_weight: Tensor | None = None) -> GraphView:
-    try:
-        view = as_given(x, graph, edge_weight)
-        if _has_values():
-            formats.check_ids(view.edges, (x.shape[-2], x.shape[-2]))
-    except ValueError as error:
-        raise blame_axis(error, x) from None
-    return view
+def _checked(x: Tensor, graph: object, need: intake.Need, edge_weight: object) -> Edges:
+    edges = intake.as_given(x, graph, need, edge_weight)
+    if _has_values():
+        formats.check_ids(edges.pairs, edges.size)
+    return edges
 
 
 def _iterate(
@@ -230,10 +225,10 @@ def _iterate(
     batch_size: int | None = None,
     norm: NormOptions | None = None,
 ) -> Tensor:
-    edges = _read(z, graph)
+    edges = read_graph(_checked, z, graph)
     schedule.check_normalization(edges.rule.normalization)
-    if batch is None and schedule.repels():
-        warn_of_merged_graphs(graph)
+    if schedule.repels():
+        batch, batch_size = own_batch(graph, batch, batch_size)
     batch, batch_size = resnorm.checked_graphs(z, batch, batch_size)
     if _has_values():
         largest = z.shape[-2] if batch is None else int(batch.bincount(minlength=1).max())

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _advice, _backends, _fx, _torch
-from ..._graph import rectangular
-from ..._graph.graph import Graph
+from ... import _backends, _fx, _torch
+from ..._graph import intake
+from ..._graph.edges import Edges
 from ..._public import public
 from ..propagate.calls import Sharded
 from . import ops
 from .aggregation import SIGNS
-from .arguments import check_sources, checked_reduce
+from .arguments import check_options, check_sources, checked_reduce, need_of
 
 
 @public()
@@ -44,29 +44,21 @@ def spmm(
     """
     check_sources(x)
     reduce = checked_reduce(reduce)
-    _mind_options(adjacency, reduce)
     if isinstance(adjacency, Sharded):
         out = adjacency._spmm(x.flatten(1), reduce, edge_weight, num_targets)
     else:
-        edges = rectangular.laid_out(x, adjacency, edge_weight, num_targets)
-        is_square = num_targets is None and edges.num_targets == x.shape[0]
-        out = _apply(x, edges, None if is_square else edges.num_targets, reduce)
+        edges = intake.laid_out(x, adjacency, need_of(x, num_targets), edge_weight)
+        check_options(adjacency, reduce, edges.weight)
+        out = apply(x, edges, reduce, states_targets=num_targets is not None)
     return out if x.dim() == 2 else out.view(-1, *x.shape[1:])
 
 
-def _mind_options(graph: Any, reduce: str) -> None:
-    if not isinstance(graph, (Graph, Sharded)) or not (named := graph._named_options):
-        return
-    if reduce != "mean" or named != "normalization='rw'":  # a mean is what that one asks for
-        _advice.warn_once(
-            f"spmm uses the edges as given, but the graph was built with {named}, which only the "
-            "propagations apply; call gf.propagate for that, or leave it out"
-        )
-
-
 @_torch.untraced_on_old_torch
-def _apply(x: Tensor, edges: rectangular.Edges, num_targets: int | None, reduce: str) -> Tensor:
-    index, weight, *_ = edges
+def apply(x: Tensor, edges: Edges, reduce: str, *, states_targets: bool) -> Tensor:
+    """[T, D] for checked arguments. Unless the call `states_targets`, T = S may vary with S."""
+    index, weight, size, *_ = edges
+    assert size is not None
+    num_targets = size[1] if states_targets or size[1] != x.shape[0] else None
     # torch.jit.trace runs the call again under no_grad, and wants the same op both times.
     keep = reduce in SIGNS and torch.is_grad_enabled() and not torch.jit.is_tracing()
     keep = keep and (x.requires_grad or (weight is not None and weight.requires_grad))

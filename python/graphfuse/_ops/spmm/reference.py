@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ... import _fx, _torch
-from ..._graph import formats, rectangular
+from ..._graph import formats, intake
 from ..._precision import compute_dtype
 from ..._public import public
-from .arguments import check_sources, checked_reduce
+from .arguments import check_options, check_sources, checked_reduce, need_of
 
 
 def formula(
@@ -37,7 +37,8 @@ def formula(
         # torch counts the initial value among the ties even where it is left out. NaN ties nothing.
         initial = torch.full_like(zeros, torch.nan)
         out = initial.scatter_reduce(0, index, messages, f"a{reduce}", include_self=False)
-    return out.where(counts > 0, zeros).to(x.dtype)
+    # The older ONNX exporter gives a scatter's result the shape of its index, unless it is told.
+    return out.reshape(zeros.shape).where(counts > 0, zeros).to(x.dtype)
 
 
 @public("graphfuse.reference")
@@ -53,7 +54,9 @@ def spmm(
     """See `graphfuse.spmm`."""
     check_sources(x)
     reduce = checked_reduce(reduce)
-    index, weight, num_targets, _ = rectangular.as_given(x, adjacency, edge_weight, num_targets)
+    index, weight, size, *_ = intake.as_given(x, adjacency, need_of(x, num_targets), edge_weight)
+    assert size is not None
+    check_options(adjacency, reduce, weight)
     if not torch.compiler.is_compiling():
-        formats.check_ids(index, (x.shape[0], num_targets))
-    return formula(x.flatten(1), index, weight, num_targets, reduce).reshape(-1, *x.shape[1:])
+        formats.check_ids(index, size)
+    return formula(x.flatten(1), index, weight, size[1], reduce).reshape(-1, *x.shape[1:])
