@@ -22,7 +22,9 @@ def pytest_addoption(parser):
     parser.addoption("--graphs", type=Path, help="a folder of real graphs; see docs/performance.md")
     parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.addoption("--full", action="store_true", help="every case, not only the quick set")
-    parser.addoption("--toy", "--quick", action="store_true", help="every case, at toy sizes")
+    parser.addoption("--toy", action="store_true", help="every case, at toy sizes")
+    parser.addoption("--profile", action="store_true", help="each GPU kernel's time, and no peer")
+    parser.addoption("--cache", type=Path, help="a folder that keeps generated graphs")
     parser.addoption("--rounds", type=int, help="of every case (default: 3 to 21, by its length)")
 
 
@@ -74,19 +76,18 @@ def save_results(pytestconfig):
 
 @pytest.fixture
 def harness(benchmark, pytestconfig, save_results):
-    option = pytestconfig.getoption
     torch.manual_seed(0)
-    yield Harness(benchmark, torch.device(option("--device")), option("--toy"), option("--rounds"))
-    if not option("--toy"):
-        save_results()
+    yield Harness(benchmark, pytestconfig)
+    save_results()
+    if not pytestconfig.getoption("--toy"):
         gc.collect()
 
 
 @pytest.fixture
 def graph(request, harness, pytestconfig):
-    return graphs.load(
-        request.param, pytestconfig.getoption("--graphs"), harness.device, harness.toy
-    )
+    size = "toy" if harness.toy else "thin" if harness.only_compiles else "full"
+    folders = pytestconfig.getoption("--graphs"), pytestconfig.getoption("--cache")
+    return graphs.load(request.param, harness.device, size, *folders)
 
 
 def pytest_generate_tests(metafunc):

@@ -1,6 +1,6 @@
 """The peers of GCN+ and ResNorm, each a differentiable function of one matrix, and training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pytest
@@ -88,15 +88,21 @@ def dgl_graph(edge_index: Tensor, num_nodes: int) -> Any:
     return built
 
 
-def epoch_of(model: nn.Module, inputs: tuple[Any, ...], labels: Tensor) -> Callable[[], Tensor]:
-    """One step of full-batch training, which returns the loss."""
+def epoch_of(
+    model: nn.Module, batches: Callable[[], Iterable[tuple[Any, ...]]], autocasts: bool = False
+) -> Callable[[], Tensor]:
+    """A step on each batch: the model's inputs, and last the labels of its first rows."""
     optimizer = torch.optim.Adam(model.train().parameters())
 
     def epoch() -> Tensor:
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(*inputs), labels)
-        loss.backward()
-        optimizer.step()
+        for *inputs, labels in batches():
+            optimizer.zero_grad()
+            with torch.autocast(labels.device.type, torch.bfloat16, autocasts):
+                logits = model(*inputs)
+                logits = logits if len(logits) == len(labels) else logits[: len(labels)]
+                loss = nn.functional.cross_entropy(logits, labels)
+            loss.backward()
+            optimizer.step()
         return loss.detach()
 
     return epoch

@@ -6,9 +6,9 @@ Host time is measured, through Triton's real launcher over a driver that does no
 torch ops are counted. Reads from memory come from a model, on generated graphs and on any given.
 """
 
+import copy
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,11 @@ from torch_geometric.nn import APPNP
 
 import graphfuse as gf
 import synthetic
+from gpu import stand_in
 from gpu.l2_model import Gather, mesh, small_graphs
 from gpu.tally import tally
-from graphfuse._cli.measure import forward_backward
+from graphfuse._cli.measure import forward_backward, seconds
+from test_bench_layers import LAYERS, step
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "compiled"))
 import null_driver
@@ -36,10 +38,7 @@ def row(*cells: object) -> None:
 
 
 def host_seconds(call: Callable[[Tensor], Tensor], x: Tensor) -> float:
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        forward_backward(call, x, x)
-    return (time.perf_counter() - start) / CALLS
+    return seconds(partial(forward_backward, call, x, x), x.device, CALLS)
 
 
 def host_costs() -> None:
@@ -61,6 +60,21 @@ def host_costs() -> None:
             pairs = [(host_seconds(call, x), host_seconds(peer, x[:2])) for _ in range(ROUNDS)]
             microseconds = round(1e6 * statistics.median(ours for ours, _ in pairs))
             row(name, launches, microseconds, statistics.median(a / b for a, b in pairs))
+
+
+def layers_on_small_graphs() -> None:
+    """Neither side has work to speak of on so small a graph, so both times are the host's."""
+    x, edges = torch.randn(4, 8, requires_grad=True), torch.tensor([[0, 1, 2, 3], [1, 2, 3, 1]])
+    row("three layers on a fresh small graph", "host time over PyG's")
+    with null_driver.active(), stand_in.active(), gf.use_backend("auto"):
+        for name in ("SAGEConv", "GINConv", "GCNConv", "GATConv"):
+            plain = torch.nn.ModuleList(LAYERS[name](8) for _ in range(3))
+            runs = [
+                partial(step, model, x, edges, is_fresh=True)
+                for model in (gf.accelerate(copy.deepcopy(plain)), plain)
+            ]
+            pairs = [[seconds(run, x.device, CALLS) for run in runs] for _ in range(ROUNDS)]
+            row(name, statistics.median(ours / theirs for ours, theirs in pairs))
 
 
 def fresh_graphs() -> None:
@@ -97,5 +111,6 @@ def locality(paths: list[Path]) -> None:
 
 if __name__ == "__main__":
     host_costs()
+    layers_on_small_graphs()
     fresh_graphs()
     locality([Path(name) for name in sys.argv[1:]])

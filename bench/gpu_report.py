@@ -1,11 +1,12 @@
-"""Time, tune and test the Triton back end on this machine's GPU, within eight minutes.
+"""Test, tune and time the Triton back end on this machine's GPU.
 
-    python bench/gpu_report.py --out gpu-report
+    python bench/gpu_report.py --out gpu-report --part tests     # tests and the sweep
+    python bench/gpu_report.py --out gpu-report --part timings   # beside the peers
 
-Needs torch, Triton, NumPy and pytest, but no network and no installed graphfuse. PyG's rows need
-PyG. Writes report.json, report.md and a log for each section, and saves after every row. `--toy`
-rehearses the report on the CPU, through Triton's interpreter. Exits with 1 if graphfuse failed or
-gave a wrong result, or if a section ran out of time.
+Each part stops within nine minutes, and without `--part` both run. They need torch, Triton, NumPy,
+SciPy, PyG, pytest and pytest-benchmark, but no network and no installed graphfuse. A part writes
+PART.md, PART.json and PART.log, and saves after every failure and every section. `--toy` rehearses
+it on the CPU, through Triton's interpreter. Exits with 1 if a section failed or ran out of time.
 """
 
 import argparse
@@ -21,76 +22,102 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import report as tables
 
 ROOT = Path(__file__).resolve().parents[1]
-FORMAT_VERSION = 2
 REHEARSAL = "Rehearsal in Triton's interpreter on a CPU: these figures say nothing about a GPU."
-LEGEND = (
-    "Times are medians for forward plus backward, host time included; only the section `kernels` "
-    "leaves it out. A speed-up is the median over paired, alternating runs. An error is relative "
-    "RMS against float64. A target is an aim, not a measurement."
-)
 
 
 class Section(NamedTuple):
     name: str
-    command: list[str] | None  # None if its program is not installed
-    ends_by: float  # a share of the time allowed; what one section saves, the next may use
+    ends_by: float  # a share of the part's time; what one section saves, the next may use
+    tests: list[str]  # as pytest names them
+    options: tuple[str, ...] = ()
+    processes: int = 1
 
 
-def plan(scratch: str, toy: bool) -> list[Section]:
-    def timed(name: str) -> list[str]:
-        return [sys.executable, "-m", "gpu.sections", name, scratch, *(["--toy"] if toy else [])]
+def _bench(file: str, *names: str) -> list[str]:
+    path = f"bench/test_bench_{file}.py"
+    return [f"{path}::test_{name}" for name in names] or [path]
 
-    def sharded(processes: int, *arguments: str) -> list[str]:
-        processes = 1 if toy else min(processes, len(os.sched_getaffinity(0)))
-        return [sys.executable, "-m", "gpu.shards", str(processes), *options, *arguments]
 
-    options = ["-v", "--tb=short", "-p", "no:cacheprovider"]
-    pytest = [sys.executable, "-m", "pytest", *options]
-    on_gpu, primitives = (
-        f"tests/triton_backend/test_{name}.py" for name in ("on_a_gpu", "triton_primitives")
-    )
-    selection = ["-k", "constant_rows"] if toy else []
-    sanitized = None
+ON_A_GPU = ["tests/triton_backend/test_on_a_gpu.py"]
+PRIMITIVES = ["tests/triton_backend/test_triton_primitives.py"]
+EPOCHS = _bench("training", "epoch", "mini_batches")
+PROPAGATION = _bench("propagation", "gcn_plus", "dense_graph", "bfloat16", "fresh_edge_index")
+AGGREGATION = _bench("spmm", "spmm") + _bench("attention", "attention")
+RESNORM = _bench("resnorm", "resnorm", "relu_and_dropout")
+COMPILE = ("--compile-only",), 16
+PARTS = {
+    "tests": [
+        Section("compile-tests", 0.25, ON_A_GPU + PRIMITIVES, *COMPILE),
+        Section("tests", 0.42, ON_A_GPU, processes=4),  # more could fill the GPU's memory
+        Section("primitives", 0.5, PRIMITIVES, processes=12),
+        Section(
+            "compute-sanitizer", 0.58, PRIMITIVES, ("-k", "matches_plain and miniature and 47")
+        ),
+        Section("compile-sweep", 0.72, _bench("tuning"), *COMPILE),
+        Section("sweep", 1.0, _bench("tuning"), ("--rounds", "5")),
+    ],
+    "timings": [
+        Section("compile-timings", 0.25, EPOCHS + PROPAGATION + AGGREGATION + RESNORM, *COMPILE),
+        Section("machine", 0.29, _bench("ceilings")),
+        Section("epochs", 0.6, EPOCHS, ("--rounds", "7")),
+        Section("propagation", 0.75, PROPAGATION, ("--rounds", "7")),
+        Section("aggregation", 0.83, AGGREGATION, ("--rounds", "7")),
+        Section("resnorm", 0.9, RESNORM),
+        Section("kernels", 1.0, PROPAGATION + AGGREGATION + RESNORM, ("--profile",)),
+    ],
+}
+
+
+@dataclass
+class Result:
+    status: str = "unfinished"
+    summaries: list[str] = field(default_factory=list)  # the last line of each pytest
+    failures: dict[str, str] = field(default_factory=dict)
+    tables: str = ""
+
+
+def command_of(section: Section, scratch: str, toy: bool, keyword: str) -> list[str] | None:
+    """None if the section's program is not installed."""
+    processes = 1 if toy else min(section.processes, len(os.sched_getaffinity(0)))
+    command = [sys.executable, "-m", "gpu.shards", str(processes), *section.tests]
+    command += ["-v", "--tb=short", "-p", "no:cacheprovider", "-k", keyword, *section.options]
+    if section.tests[0].startswith("bench/"):
+        command += ["--toy" if toy else "--full", f"--cache={scratch}", "--benchmark-quiet"]
+        command += [] if processes > 1 else [f"--benchmark-json={scratch}/{section.name}.json"]
+    if section.name != "compute-sanitizer":
+        return command
     toolkit = Path(os.getenv("CUDA_HOME", "/usr/local/cuda"), "bin")  # often not on PATH
-    folders = os.pathsep.join([*os.get_exec_path(), str(toolkit)])
-    if not toy and (sanitizer := shutil.which("compute-sanitizer", path=folders)):
-        check = [sanitizer, "--tool=memcheck", "--error-exitcode=1"]
-        sanitized = [*check, *pytest, primitives, "-k", "matches_plain and miniature and 47"]
-    return [
-        Section("compile", timed("compile"), 0.16),
-        Section("machine", timed("machine"), 0.19),
-        Section("propagation", timed("propagation"), 0.32),
-        Section("spmm", timed("spmm"), 0.36),
-        Section("attention", timed("attention"), 0.43),
-        Section("small-graphs", timed("small-graphs"), 0.47),
-        Section("resnorm", timed("resnorm"), 0.55),
-        Section("kernels", timed("kernels"), 0.59),
-        Section("sweep", timed("sweep"), 0.73),
-        Section("tests", sharded(4, on_gpu), 0.84),  # more could fill the GPU's memory
-        Section("primitives", sharded(12, primitives, *selection), 0.94),
-        Section("compute-sanitizer", sanitized, 1.0),
-    ]
+    sanitizer = shutil.which(
+        section.name, path=os.pathsep.join([*os.get_exec_path(), str(toolkit)])
+    )
+    options = ["--tool=memcheck", "--error-exitcode=1", "--target-processes=all"]
+    return [sanitizer, *options, *command] if sanitizer and not toy else None
 
 
-def environment(section: Section, toy: bool) -> dict[str, str]:
+def environment(name: str, toy: bool) -> dict[str, str]:
     paths = [str(ROOT / folder) for folder in ("python", "kernels", "bench")]
     variables = dict(os.environ, TRITON_INTERPRET=str(int(toy)), PYTHONUNBUFFERED="1")
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.getenv("PYTHONPATH")]))
     if toy:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    if section.name == "compute-sanitizer":
+    if toy and name != "tests":  # whose stand-in for a card makes Triton the automatic choice
+        variables["GRAPHFUSE_BACKEND"] = "triton"
+    if name == "compute-sanitizer":
         variables["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or overruns stay inside torch's pool
     return variables
 
 
 def run(
-    command: list[str], variables: dict[str, str], seconds: float, result: dict[str, Any]
+    command: list[str], variables: dict[str, str], seconds: float, result: Result
 ) -> Iterator[str]:
-    """The output of `command`, line by line. Sets `result["status"]` at the end.
+    """The output of `command`, line by line. Sets `result.status` at the end.
 
     A process for each section keeps the time limit, and keeps a GPU fault from the others.
     """
@@ -120,45 +147,55 @@ def run(
             if process.returncode is None:
                 stop()
     late = time.monotonic() >= deadline
-    result["status"] = "done" if process.returncode == 0 else "out of time" if late else "failed"
+    result.status = "done" if process.returncode == 0 else "out of time" if late else "failed"
 
 
-def table(rows: list[dict[str, Any]]) -> list[str]:
-    def cell(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        return "" if value is None else " ".join(str(value).replace("|", "/").split())
-
-    columns = list(dict.fromkeys(key for row in rows for key in row if key != "case"))
-    columns.sort(key=lambda column: column in ("H100 target", "problem"))
-    lines = [columns, ["---"] * len(columns), *([cell(r.get(c)) for c in columns] for r in rows)]
-    return [f"| {' | '.join(line)} |" for line in lines]
+def tables_of(path: Path) -> str:
+    try:
+        return tables.tables(*tables.load([path]))
+    except (FileNotFoundError, json.JSONDecodeError):  # no case ended, or saving was cut short
+        return ""
 
 
-def save(report: dict[str, Any], folder: Path) -> None:
-    lines = ["# graphfuse on a GPU", "", LEGEND]
-    lines += ["", REHEARSAL] if report["rehearsal"] else []
-    for name, result in report["sections"].items():
-        lines += ["", f"## {name}: {result['status']}"]
-        for case in dict.fromkeys(row.get("case") for row in result["rows"]):
-            lines += ["", f"### {case}"] if case else []
-            lines += ["", *table([row for row in result["rows"] if row.get("case") == case])]
-    for name, text in (
-        ("report.json", json.dumps(report, indent=1)),
-        ("report.md", "\n".join(lines)),
+def save(results: dict[str, Result], path: Path, toy: bool) -> None:
+    blocks = [f"# graphfuse on a GPU: {path.name}", *[REHEARSAL] * toy]
+    for name, result in results.items():
+        blocks += [f"## {name}: {result.status}", *result.summaries, result.tables]
+        blocks += [f"### {test}\n\n```text\n{why}\n```" for test, why in result.failures.items()]
+    sections = {name: asdict(result) for name, result in results.items()}
+    for suffix, text in (
+        (".json", json.dumps({"rehearsal": toy, "sections": sections}, indent=1)),
+        (".md", "\n\n".join(filter(None, blocks))),
     ):
-        (folder / f"{name}.part").write_text(text + "\n")
-        (folder / f"{name}.part").replace(folder / name)
+        path.with_suffix(".part").write_text(text + "\n")
+        path.with_suffix(".part").replace(path.with_suffix(suffix))
 
 
-def failed(results: dict[str, dict[str, Any]]) -> bool:
-    """A peer may be absent or out of memory. The ceilings and the sweep have no peers."""
-    return any(r["status"] not in ("done", "not available") for r in results.values()) or any(
-        "problem" in row
-        and (name in ("machine", "sweep") or row["candidate"].startswith("graphfuse"))
-        for name, result in results.items()
-        for row in result["rows"]
-    )
+def run_part(part: str, scratch: str, arguments: argparse.Namespace) -> dict[str, Result]:
+    results: dict[str, Result] = {}
+    start, path, toy = time.monotonic(), arguments.out / part, arguments.toy
+    with open(path.with_suffix(".log"), "w", buffering=1) as log:
+        for section in PARTS[part]:
+            if arguments.only and section.name not in arguments.only:
+                continue
+            print(f"{time.monotonic() - start:4.0f} s  {section.name}", file=sys.stderr)
+            command = command_of(section, scratch, toy, arguments.k)
+            result = results[section.name] = Result("unfinished" if command else "not available")
+            seconds = start + section.ends_by * arguments.seconds - time.monotonic()
+            for line in (
+                run(command, environment(section.name, toy), seconds, result) if command else ()
+            ):
+                log.write(line)
+                if line.startswith('{"failed"'):
+                    failure = json.loads(line)
+                    result.failures[failure["failed"]] = failure["why"]
+                    save(results, path, toy)
+                elif re.match(r"=+ .* in [\d.]+s", line) and section.options != COMPILE[0]:
+                    result.summaries.append(line.strip("= \n"))
+            result.tables = tables_of(Path(scratch, f"{section.name}.json"))
+            save(results, path, toy)
+    print(path.with_suffix(".md").read_text())
+    return results
 
 
 def sees_a_gpu() -> bool:
@@ -171,40 +208,34 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    names = [section.name for sections in PARTS.values() for section in sections]
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), help="a folder")
-    parser.add_argument("--seconds", type=float, default=460, help="for all sections together")
+    parser.add_argument("--part", choices=PARTS)
+    parser.add_argument("--only", nargs="+", choices=names, help="these sections")
+    parser.add_argument("-k", default="", help="as for pytest, within each section")
+    parser.add_argument("--seconds", type=float, default=520, help="for each part")
     parser.add_argument("--toy", action="store_true", help="rehearse without a GPU")
-    names = [section.name for section in plan("", toy=True)]
-    parser.add_argument("--only", nargs="+", choices=names, default=names, help="these sections")
     arguments = parser.parse_args()
     if not (arguments.toy or sees_a_gpu()):
         parser.error("torch sees no GPU; --toy rehearses the report on the CPU")
-
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results: dict[str, dict[str, Any]] = {}
-    report = {"version": FORMAT_VERSION, "rehearsal": arguments.toy, "sections": results}
-    start = time.monotonic()
+    parts = [
+        part
+        for part, sections in PARTS.items()
+        if arguments.part in (None, part)
+        and any(section.name in (arguments.only or names) for section in sections)
+    ]
     with tempfile.TemporaryDirectory() as scratch:
-        for section in plan(scratch, arguments.toy):
-            if section.name not in arguments.only:
-                continue
-            print(f"{time.monotonic() - start:4.0f} s  {section.name}", file=sys.stderr)
-            result = results[section.name] = {"status": "not available", "rows": []}
-            if section.command is not None:
-                result["status"] = "unfinished"
-                seconds = start + section.ends_by * arguments.seconds - time.monotonic()
-                variables = environment(section, arguments.toy)
-                with open(arguments.out / f"{section.name}.log", "w", buffering=1) as log:
-                    for line in run(section.command, variables, seconds, result):
-                        log.write(line)
-                        if line.startswith('{"'):
-                            result["rows"].append(json.loads(line))
-                            save(report, arguments.out)
-                        elif re.match(r"=+ .* in [\d.]+s", line):  # the last line of pytest
-                            result["rows"].append({"pytest": line.strip("= \n")})
-            save(report, arguments.out)
-    print((arguments.out / "report.md").read_text())
-    return int(failed(results))
+        # The largest graph takes a minute, which the first sections hide.
+        size = "toy" if arguments.toy else "full"
+        script = f"import graphs; graphs.generated('proteins', {size!r}, {scratch!r})"
+        generator = subprocess.Popen([sys.executable, "-c", script], env=environment("", True))
+        try:
+            results = [one for part in parts for one in run_part(part, scratch, arguments).values()]
+        finally:
+            generator.kill()
+            generator.wait()
+    return int(any(result.status not in ("done", "not available") for result in results))
 
 
 if __name__ == "__main__":

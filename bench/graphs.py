@@ -1,8 +1,10 @@
 """The benchmark graphs: real ones where the user has them, else generated stand-ins."""
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ class Source(NamedTuple):
     generate: Callable[[float], Tensor] | None = None
     scale: float = 1.0
     toy_scale: float = 0.005
+    thin: Callable[[float], Tensor] | None = None  # fewer edges, which need the same GPU kernels
 
 
 # In the order of the run, which leaves the largest for last.
@@ -34,7 +37,14 @@ SOURCES = {
     "arxiv": Source("ogbn-arxiv", "arxiv-like", synthetic.arxiv_like),
     "cnr": Source("cnr-2000", "web-like", synthetic.web_like),
     "large": Source(None, "arxiv-like x10", synthetic.arxiv_like, 10, 0.01),
-    "proteins": Source(None, "proteins-like", synthetic.proteins_like, toy_scale=0.002),
+    "proteins": Source(
+        None,
+        "proteins-like",
+        synthetic.proteins_like,
+        1,
+        0.0006,
+        partial(synthetic.proteins_like, density=0.02),
+    ),
 }
 
 
@@ -67,10 +77,15 @@ class BenchGraph:
         return torch.randn(self.num_nodes, *shape, device=self.edge_index.device)
 
 
-def load(name: str, folder: Path | None, device: torch.device, toy: bool) -> BenchGraph:
-    """`name` is a key of SOURCES, with "+weighted" or "+shuffled" appended for a variant."""
+def load(
+    name: str, device: torch.device, size: str, folder: Path | None, cache: Path | None
+) -> BenchGraph:
+    """`name` is a key of SOURCES, with "+weighted" or "+shuffled" appended for a variant.
+
+    `size` is "full", "thin" or "toy". `folder` holds the real graphs, and `cache` generated ones.
+    """
     name, _, variant = name.partition("+")
-    graph = _load(SOURCES[name], folder, device, toy)
+    graph = _load(name, device, size, None if size == "toy" else folder, cache)
     if variant == "weighted":
         weight = 0.5 + torch.rand(graph.num_edges, device=device)
         return replace(graph, label=f"{graph.label}, weighted", weight=weight)
@@ -82,8 +97,11 @@ def load(name: str, folder: Path | None, device: torch.device, toy: bool) -> Ben
 
 
 @functools.lru_cache(maxsize=1)
-def _load(source: Source, folder: Path | None, device: torch.device, toy: bool) -> BenchGraph:
-    found, *nodes = _read(folder, source.folder) if folder and source.folder and not toy else [None]
+def _load(
+    name: str, device: torch.device, size: str, folder: Path | None, cache: Path | None
+) -> BenchGraph:
+    source = SOURCES[name]
+    found, *nodes = _read(folder, source.folder) if folder and source.folder else [None]
     if found is not None:
         both = torch.cat([found, found.flip(0)], 1).long()
         size = int(both.max()) + 1
@@ -92,15 +110,27 @@ def _load(source: Source, folder: Path | None, device: torch.device, toy: bool) 
     elif source.generate is None:
         pytest.skip(f"{source.folder} has no stand-in; name its folder with --graphs")
     else:
-        edges, label = source.generate(source.toy_scale if toy else source.scale), source.stand_in
+        edges, label = generated(name, size, cache), source.stand_in
     nodes = tuple(part.to(device) for part in nodes) or None
     return BenchGraph(label, edges.to(device), int(edges.max()) + 1, nodes=nodes)
+
+
+def generated(name: str, size: str, cache: Path | None) -> Tensor:
+    source, path = SOURCES[name], cache and Path(cache, f"{name}-{size}.pt")
+    if path and path.exists():
+        return torch.load(path)
+    generate = source.thin if size == "thin" and source.thin else source.generate
+    edges = generate(source.toy_scale if size == "toy" else source.scale)
+    if path:
+        torch.save(edges, unfinished := path.with_suffix(f".{os.getpid()}"))
+        unfinished.replace(path)
+    return edges
 
 
 def _read(folder: Path, name: str) -> list[Tensor | None]:
     """The edges, then the features and the labels if a case trains on them."""
     if (matrix := folder / name / "adj.npz").exists():
-        return [_files.read(matrix).graph.edges]
+        return [_files.read(matrix).graph.pairs]
     if (labelled := folder / name / f"{name}.npz").exists():
         with np.load(labelled) as file:
             parts = file["edges"].T, file["node_features"], file["node_labels"]

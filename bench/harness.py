@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import Tensor
 
+import graphfuse as gf
 from graphfuse._cli.measure import relative_error, seconds, wait_for
 from report import CEILING, EDGE_INDEX, PEER, VARIANT, YARDSTICK
 from weighing import weighed
@@ -71,6 +72,13 @@ def variant(name: str, run: Run) -> Rival:
     return Rival(VARIANT, name, lambda: run)
 
 
+def from_a_cuda_graph(run: Run) -> Rival:
+    """A variant without the host's share of the time."""
+    from gpu.replay import replayed
+
+    return Rival(VARIANT, "from a CUDA graph", lambda: replayed(run))
+
+
 def yardstick(name: str, run: Run, scale: float = 1.0) -> Rival:
     """No peer: it computes something else, or is graphfuse too."""
     return Rival(YARDSTICK, name, lambda: run, scale)
@@ -99,13 +107,16 @@ class _Entrant:
 
 
 class Harness:
-    def __init__(self, benchmark: Any, device: torch.device, toy: bool, rounds: int | None) -> None:
-        self.benchmark, self.device, self.toy = benchmark, device, toy
-        self.rounds = rounds or (1 if toy else None)
+    def __init__(self, benchmark: Any, config: pytest.Config) -> None:
+        self.benchmark, self.device = benchmark, torch.device(config.getoption("--device"))
+        self.toy, self.profiles = config.getoption("--toy"), config.getoption("--profile")
+        self.only_compiles = config.getoption("--compile-only", False)  # see gpu/shards.py
+        self.rounds = 1 if self.toy else config.getoption("--rounds")
+        self.on_triton = gf.backend_for(torch.empty(0, device=self.device)) == "triton"
 
-    def compile(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        backend = "eager" if self.toy else "inductor"
-        return torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
+    def compile(self, function: Callable[..., Tensor], **options: bool) -> Callable[..., Tensor]:
+        options = {"dynamic": False, "fullgraph": True} | options
+        return torch.compile(function, backend="eager" if self.toy else "inductor", **options)
 
     def compare(
         self,
@@ -124,8 +135,14 @@ class Harness:
         `check` judges the results of graphfuse and of each peer. Without one, they must agree.
         A peer that fails is left out, and fails the test once the others have been timed.
         """
-        for _ in range(1 if self.toy else warm_calls):
+        if self.only_compiles:
+            for prepare in (lambda: ours, *(r.prepare for r in rivals if "compile" in r.name)):
+                prepare()()
+            pytest.skip("compiled")
+        for _ in range(1 if self.toy or self.on_triton else warm_calls):  # only a CPU clusters
             ours()
+        if self.profiles:
+            return self._profile(case, ours)
         own, results = self._try(Rival("", "graphfuse", lambda: ours), weighs)
         if needs_peer := check is None:
             check = agreeing_with(results)
@@ -156,6 +173,14 @@ class Harness:
         check(result)
         self.benchmark.extra_info.update(topic="memory", peak_bytes=most)
 
+    def _profile(self, case: str, run: Run) -> None:
+        from gpu.kernel_times import microseconds
+
+        self.benchmark.group = case
+        kernels = self.benchmark.pedantic(microseconds, (run, self.device), rounds=1)
+        assert kernels, "torch.profiler saw no kernel; CUPTI may be missing or forbidden"
+        self.benchmark.extra_info.update(topic="kernels", kernels=kernels, peak_bytes=None)
+
     def _try(self, rival: Rival, weighs: bool) -> tuple[_Entrant, Any]:
         """One run, for its results, its peak memory and a first idea of its time."""
         run = rival.prepare()
@@ -183,6 +208,8 @@ class Harness:
                 entrants.append(entrant)
             except pytest.skip.Exception as skip:
                 left_out[rival.name] = str(skip)
+            except torch.cuda.OutOfMemoryError:
+                left_out[rival.name] = "out of memory"
             except Exception as error:
                 left_out[rival.name] = f"failed with {type(error).__name__}"
                 failures.append(error)

@@ -20,6 +20,7 @@ _TOPICS = {
     "resnorm": ("ResNorm and dropout", "#2f855a"),
     "aggregation": ("Aggregation", "#b7791f"),
     "attention": ("Attention, 4 heads of 32", "#6b46c1"),
+    "layers": ("Layers where fusing gains least", "#4a5568"),
     "epochs": ("Training epochs", "#c53030"),
 }
 _ISAS = {"avx512": "AVX-512", "avx2": "AVX2", "baseline": "SSE2 or NEON"}
@@ -161,6 +162,17 @@ def _ceilings(cases):
     return [_table(["ceiling", "GB/s>"], rates), _table(["case", "ceiling", "share>"], shares)]
 
 
+def _kernels(case):
+    """The eight that take longest, since a fresh graph's layout takes dozens of torch's."""
+    kernels = sorted(case.facts["kernels"].items(), key=lambda item: -sum(item[1]))
+    everything = [time for _, times in kernels for time in times]
+    rows = [
+        [name[:80], f"{len(times)}", f"{sum(times):,.0f}", f"{sum(times) / sum(everything):.0%}"]
+        for name, times in [*kernels[:8], ("all kernels", everything)]
+    ]
+    return _table([case.title, "launches>", "microseconds>", "share>"], rows)
+
+
 def tables(cases, machine):
     def of(topic):
         return [case for case in cases if case.topic == topic]
@@ -172,6 +184,8 @@ def tables(cases, machine):
     sections["Memory"] = _memory(cases)
     sections["Ceilings"] = _ceilings(cases)
     sections["Call overhead"] = [_yardsticks(of("overhead"))]
+    sections["Tuning"] = [_yardsticks(of("tuning"))]
+    sections["Kernels"] = [_kernels(case) for case in of("kernels")]
     blocks = [f"{describe(machine)}. A ratio is a median of paired runs, with their range."]
     for heading, parts in sections.items():
         blocks += [f"### {heading}", *filter(None, parts)] if any(parts) else []

@@ -12,12 +12,12 @@ from graphfuse._cli.planted import planted_edges
 _SPECIES = (25449, 18108, 13015, 24679, 19354, 21236, 4125, 6568)  # those of ogbn-proteins
 
 
-def proteins_like(scale: float = 1.0, seed: int = 0) -> Tensor:
+def proteins_like(scale: float = 1.0, seed: int = 0, density: float = 1.0) -> Tensor:
     """132,534 nodes in eight blocks, 79M edges, median degree 380."""
     rng = np.random.default_rng(seed)
     block = np.repeat(np.arange(len(_SPECIES)), [max(1, round(n * scale)) for n in _SPECIES])
     weight = np.minimum(rng.lognormal(0, 1, len(block)), 26)
-    return planted_edges(rng, block, weight, round(42.3e6 * scale), 0.79)
+    return planted_edges(rng, block, weight, round(42.3e6 * scale * density), 0.79)
 
 
 def arxiv_like(scale: float = 1.0, seed: int = 0) -> Tensor:

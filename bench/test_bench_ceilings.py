@@ -25,13 +25,29 @@ def test_copy(harness, target):
 
 @cases("level", *map(quick, LEVELS))
 def test_gather(harness, level):
-    if harness.device.type != "cpu":
-        pytest.skip("a CPU's ceiling; bench/gpu_report.py has a GPU's")
+    if harness.on_triton:
+        pytest.skip("a CPU's ceiling")
     gather = Gather(level, 1, 1 << 20) if harness.toy else Gather(level, 4 << 30)
     harness.compare(
         TOPIC,
         f"A bare gather of 128-byte rows from {level} ({gather.table.nbytes >> 10:,} KiB)",
         gather,
         check=gather.check,
+        moved_bytes=gather.moved_bytes,
+    )
+
+
+@pytest.mark.quick
+def test_gather_on_a_gpu(harness):
+    if not harness.on_triton:
+        pytest.skip("a GPU's ceiling")
+    from gpu.ceilings import L2Gather
+
+    gather = L2Gather(harness.device, harness.toy)
+    harness.compare(
+        TOPIC,
+        f"A bare gather of 128-byte rows from L2 ({gather.table.nbytes >> 10:,} KiB)",
+        gather,
+        check=agreeing_with([gather.exact()]),
         moved_bytes=gather.moved_bytes,
     )

@@ -1,10 +1,11 @@
-"""What a call costs when the work is next to none."""
+"""What a call costs beyond its kernels."""
 
 from functools import partial
 
 import torch
 
 import graphfuse as gf
+from graphfuse._cli.measure import calls_until_warm, forward_backward
 from harness import agreeing_with, cases, quick, yardstick
 
 
@@ -22,3 +23,18 @@ def test_overhead(harness, name):
     case = f"`{name}`, 32 x 8{', K = 2, on a built Graph' if options else ''}"
     rivals = [yardstick("`x * 2`", run_of(lambda x: x * 2))]
     harness.compare("overhead", case, ours, rivals, check=agreeing_with(reference()))
+
+
+@cases("graph width", ("arxiv", 16), ("arxiv", 64), ("arxiv", 256))
+def test_comparing_a_raw_graph(harness, graph, width):
+    x, grad = graph.randn(width), graph.randn(width)
+    raw, built = (
+        partial(forward_backward, partial(gf.propagate, graph=given), x, grad)
+        for given in (graph.edge_index, graph.fused)
+    )
+    warm_calls = calls_until_warm(width)
+    for _ in range(warm_calls):
+        expected = built()
+    case = f"`propagate` on a raw `edge_index`, {graph.label}, D = {width}"
+    rivals, check = [yardstick("on a built Graph", built)], agreeing_with(expected)
+    harness.compare("overhead", case, raw, rivals, check=check, warm_calls=warm_calls)

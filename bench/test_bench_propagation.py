@@ -11,7 +11,17 @@ from ceilings import Gather
 from contenders import TELEPORT, has_avx512, with_avx2
 from graphfuse._cli import peers
 from graphfuse._cli.measure import calls_until_warm, forward_backward
-from harness import agreeing_with, cases, ceiling, on_edge_index, peer, quick, variant, yardstick
+from harness import (
+    agreeing_with,
+    cases,
+    ceiling,
+    from_a_cuda_graph,
+    on_edge_index,
+    peer,
+    quick,
+    variant,
+    yardstick,
+)
 from weighing import in_use
 
 TOPIC = "propagation"
@@ -65,6 +75,8 @@ def test_gcn_plus(harness, graph, width, K, field):
             peer("PyG, CSR", lambda: problem.run_of(lambda h: on_csr(h, graph.matrices[0]))),
             on_edge_index(lambda: problem.run_of(lambda h: cached(h, graph.edge_index))),
         ]
+    if harness.on_triton and graph.num_nodes < 10_000:
+        rivals.append(from_a_cuda_graph(problem.run_of(problem.gcn_plus)))
     is_plain = "," not in graph.label
     weighs = is_plain and problem.x.nbytes > 1 << 24
     problem.compare(problem.run_of(problem.gcn_plus), rivals, charted=is_plain, weighs=weighs)
@@ -77,8 +89,13 @@ def test_dense_graph(harness, graph):
     ours, rivals = problem.run_of(problem.gcn_plus), problem.loops(problem.loop)
     if has_avx512(harness.device):
         rivals.append(variant("with AVX2, while the peer keeps AVX-512", with_avx2(ours)))
-    if harness.device.type == "cpu":
-        gathered = 2 * problem.K * graph.num_edges * problem.x[0].nbytes
+    gathered = 2 * problem.K * graph.num_edges * problem.x[0].nbytes
+    if harness.on_triton:
+        from gpu.ceilings import L2Gather
+
+        bare = L2Gather(harness.device, harness.toy)
+        rivals.append(ceiling("a bare gather from L2", lambda: bare, gathered / bare.moved_bytes))
+    else:
         rivals.append(ceiling("a bare gather from L2", partial(Gather, "L2", gathered // 4), 4))
     problem.compare(ours, rivals, charted=True, weighs=True)
 
@@ -89,12 +106,16 @@ def test_bfloat16(harness, graph, width, K):
     x, grad = problem.x.bfloat16(), problem.grad.bfloat16()
     problem.x, problem.grad = x.float(), grad.float()
     in_float32 = problem.run_of(problem.gcn_plus)
-    problem.compare(
-        partial(forward_backward, problem.gcn_plus, x, grad),
-        [yardstick("graphfuse in float32", in_float32)],
-        note=", bfloat16",
-        check=agreeing_with(in_float32()),
-    )
+    rivals = [yardstick("graphfuse in float32", in_float32)]
+    if x.is_cuda:  # a CPU has no fast product in bfloat16
+
+        def loop():
+            narrow = [matrix.bfloat16() for matrix in graph.matrices]
+            return partial(forward_backward, peers.gcn_plus_loop(narrow, "sparse.mm", K), x, grad)
+
+        rivals += [peer("sparse.mm loop in bfloat16", loop), *problem.loops(problem.loop)]
+    ours = partial(forward_backward, problem.gcn_plus, x, grad)
+    problem.compare(ours, rivals, note=", bfloat16", check=agreeing_with(in_float32()))
 
 
 @cases("graph width", *(("arxiv", width) for width in (2, 4, 7, 12)))

@@ -9,7 +9,7 @@ from torch.nn.functional import dropout, layer_norm, relu
 import contenders
 import graphfuse as gf
 from graphfuse._cli.measure import forward_backward
-from harness import agreeing_with, cases, ceiling, peer, quick, yardstick
+from harness import agreeing_with, cases, ceiling, from_a_cuda_graph, peer, quick, yardstick
 
 TOPIC = "resnorm"
 
@@ -49,6 +49,8 @@ def test_resnorm(harness, rows, width, passes):
         yardstick("`F.layer_norm`", run_of(lambda x: layer_norm(x, [width]))),
         ceiling(f"{copies:g} copies", lambda: copy, copies),
     ]
+    if harness.on_triton:
+        rivals.append(from_a_cuda_graph(run_of(gf.resnorm)))
     harness.compare(
         TOPIC,
         f"ResNorm, {len(x):,} x {width}{'' if has_backward else ', forward only'}",

@@ -14,6 +14,7 @@ from contenders import dgl_graph
 from graphfuse._cli import peers
 from graphfuse._cli.measure import calls_until_warm, forward_backward, relative_error
 from harness import cases, on_edge_index, peer, quick
+from sampling import sampled_block, sorted_as_csr
 from weighing import skip_unless_it_fits
 
 TOPIC = "aggregation"
@@ -38,6 +39,8 @@ def bag_of(matrix, mode):
 def by_torch(method, graph, reduce):
     matrix, transpose = matrices_of(graph, reduce)
     if reduce == "max":
+        if method == "embedding_bag":
+            return bag_of(matrix, "max")
         if matrix.is_cuda:
             pytest.skip("has no maximum on a GPU")
         return lambda x: torch.sparse.mm(matrix, x, "amax")
@@ -86,7 +89,7 @@ def test_spmm(harness, graph, reduce):
         return run
 
     ours = partial(forward_backward, partial(gf.spmm, graph.fused, reduce=reduce), x, grad)
-    methods = ["sparse.mm"] if reduce == "max" else peers.methods(harness.device)
+    methods = peers.methods(harness.device)[: 2 if reduce == "max" else None]
     rivals = [peer(method, partial(run_of, by_torch, method)) for method in methods]
     rivals.append(peer("DGL", dgl_if_right))
     if reduce != "max" or x.is_cuda:  # on a CPU, PyG's maximum takes ten times as long as torch's
@@ -94,25 +97,6 @@ def test_spmm(harness, graph, reduce):
     case = f"`spmm` {reduce}, {graph.label}, D = {WIDTH}"
     warm_calls = calls_until_warm(WIDTH)
     harness.compare(TOPIC, case, ours, rivals, warm_calls=warm_calls, charted=reduce != "sum")
-
-
-def sampled_block(graph, seeds, fan_outs):
-    """As PyG's NeighborLoader gives it: every hop's edges in local ids, and the count of nodes."""
-    source, target = graph.edge_index[:, torch.randperm(graph.num_edges)].cpu()
-    target, order = target.sort(stable=True)
-    source, rank = source[order], torch.arange(len(target)) - torch.searchsorted(target, target)
-    nodes = frontier = torch.randperm(graph.num_nodes)[:seeds]
-    hops = []
-    for fan_out in fan_outs:
-        chosen = torch.isin(target, frontier) & (rank < fan_out)
-        hops.append(torch.stack([source[chosen], target[chosen]]))
-        reached = source[chosen].unique()
-        frontier = reached[~torch.isin(reached, nodes)]
-        nodes = torch.cat([nodes, frontier])
-    local = torch.empty(graph.num_nodes, dtype=torch.int64)
-    local[nodes] = torch.arange(len(nodes))
-    edges = local[torch.cat(hops, 1)]
-    return edges[:, edges[1].argsort(stable=True)], len(nodes), len(nodes) - len(frontier)
 
 
 @cases("graph kind", ("arxiv", "bipartite"), ("arxiv", "square"), ("arxiv", "200 edges"))
@@ -127,11 +111,7 @@ def test_sage_conv_on_a_fresh_block(harness, graph, kind):
     edges, plain = edges.to(device), SAGEConv(WIDTH, WIDTH).to(device)
     x, grad = (torch.randn(rows, WIDTH, device=device) for rows in (num_sources, num_targets))
 
-    def as_csr(edges):
-        """A sampler gives the edges sorted by target."""
-        offsets = torch.searchsorted(edges[1], torch.arange(num_targets + 1, device=device))
-        ones, size = x.new_ones(edges.shape[1]), (num_targets, num_sources)
-        return torch.sparse_csr_tensor(offsets, edges[0], ones, size, check_invariants=False)
+    as_csr = partial(sorted_as_csr, size=(num_targets, num_sources))
 
     def run_of(layer, adjacency_of):
         leaves = [x.requires_grad_(), *layer.parameters()]

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 from torch_geometric.nn import APPNP, GAT, GCN, GraphSAGE
@@ -12,6 +13,7 @@ from contenders import TELEPORT, epoch_of, is_finite
 from graphfuse._cli import peers
 from graphfuse._cli.measure import calls_until_warm, forward_backward
 from harness import agreeing_with, cases, on_edge_index, peer, quick
+from sampling import sampled_block, sorted_as_csr
 
 TOPIC = "epochs"
 
@@ -30,45 +32,98 @@ MODELS = {
     "APPNP": Appnp,
     "3-layer GCN": partial(GCN, 128, 256, 3, 40, dropout=0.5),
     "3-layer GraphSAGE": partial(GraphSAGE, 128, 256, 3, 40, dropout=0.5),
+    "3-layer GAT": partial(GAT, 128, 128, 3, 40, dropout=0.5, heads=4),
 }
+EPOCHS = [
+    ("arxiv", name, precision) for name in list(MODELS)[1:] for precision in ("float32", "autocast")
+]
 
 
 def random_labels(graph, classes):
     return torch.randint(classes, (graph.num_nodes,), device=graph.edge_index.device)
 
 
-@cases(
-    "graph name", ("arxiv", "APPNP"), quick("arxiv", "3-layer GCN"), ("arxiv", "3-layer GraphSAGE")
-)
-def test_epoch(harness, graph, name):
-    """graphfuse starts from the plain model and the plain edge_index."""
-    x, labels, edges = graph.randn(128), random_labels(graph, 40), graph.edge_index.clone()
-    plain, normalizes = MODELS[name]().to(harness.device), "SAGE" not in name
-    fused = gf.accelerate(copy.deepcopy(plain), dropout=True)
-    with torch.no_grad():
-        check = agreeing_with([fused.eval()(x, edges)])
+class Contest:
+    """One model's epochs. graphfuse starts from the plain model and the plain edge_index."""
 
-    def epoch_on(adjacency, **options):
+    def __init__(self, harness, name, precision):
+        self.harness, self.name, self.autocasts = harness, name, precision == "autocast"
+        self.plain = MODELS[name]().to(harness.device)
+        self.fused = gf.accelerate(copy.deepcopy(self.plain), dropout=True)
+
+    def logits(self, model, batches):
         """The masks differ, so the models are compared with dropout off."""
-        model = MODELS[name](**options if normalizes else {}).to(harness.device)
-        model.load_state_dict(plain.state_dict())
-        with torch.no_grad():
-            check([model.eval()(x, adjacency)])
-        return epoch_of(model, (x, adjacency), labels)
+        *inputs, _ = next(iter(batches()))
+        with torch.no_grad(), torch.autocast(inputs[0].device.type, torch.bfloat16, self.autocasts):
+            return model.eval()(*inputs).to(torch.bfloat16 if self.autocasts else torch.float32)
 
-    ones = x.new_ones(graph.num_edges)
-    matrix = graph.matrices[0] if normalizes else peers.csr(*edges.flip(0), ones, len(x))
-    # Prepared here, so that a model that disagrees stops the case before any timing.
-    on_csr, on_edges = epoch_on(matrix, normalize=False), epoch_on(edges, cached=True)
-    harness.compare(
-        TOPIC,
-        f"{name} epoch, {graph.label}",
-        epoch_of(fused, (x, edges), labels),
-        [peer("PyG, CSR", lambda: on_csr), on_edge_index(lambda: on_edges)],
-        check=is_finite,
+    def compare(self, case, on_edges, on_csr, edge_options, csr_options, dynamic, **facts):
+        """`on_edges` and `on_csr` give an epoch's batches. PyG's models take those options."""
+        harness, check = self.harness, agreeing_with([self.logits(self.fused, on_edges)])
+
+        def epoch_on(batches, options, compiles=False):
+            model = MODELS[self.name](**options).to(harness.device)
+            model.load_state_dict(self.plain.state_dict())
+            try:
+                logits = self.logits(model, batches)
+            except RuntimeError as error:
+                if not (self.autocasts and batches is on_csr):
+                    raise
+                pytest.skip(f"under autocast: {str(error)[:60]}")
+            if not harness.only_compiles:
+                check([logits])
+            if compiles:
+                torch.compiler.reset()  # or earlier cases would use up the layers' recompilations
+                model = harness.compile(model, fullgraph=False, dynamic=dynamic)
+            epoch = epoch_of(model, batches, self.autocasts)
+            if compiles:
+                epoch()
+            return epoch
+
+        rivals = [
+            peer("PyG, CSR", partial(epoch_on, on_csr, csr_options)),
+            peer("PyG, compiled", partial(epoch_on, on_edges, edge_options, compiles=True)),
+            on_edge_index(partial(epoch_on, on_edges, edge_options)),
+        ]
+        case = f"{self.name} {case}{', autocast' * self.autocasts}"
+        ours = epoch_of(self.fused, on_edges, self.autocasts)
+        harness.compare(TOPIC, case, ours, rivals, check=is_finite, **facts)
+
+
+@cases("graph name precision", ("arxiv", "APPNP", "float32"), quick(*EPOCHS[0]), *EPOCHS[1:])
+def test_epoch(harness, graph, name, precision):
+    x, labels, edges = graph.randn(128), random_labels(graph, 40), graph.edge_index.clone()
+    if name in ("APPNP", "3-layer GCN"):
+        matrix, options = graph.matrices[0], ({"cached": True}, {"normalize": False})
+    else:
+        matrix, options = peers.csr(*edges.flip(0), x.new_ones(graph.num_edges), len(x)), ({}, {})
+    Contest(harness, name, precision).compare(
+        f"epoch, {graph.label}",
+        lambda: [(x, edges, labels)],
+        lambda: [(x, matrix, labels)],
+        *options,
+        dynamic=False,
         warm_calls=calls_until_warm(256),
         weighs=True,
-        charted=True,
+        charted=precision == "float32",
+    )
+
+
+@cases("graph name precision", *EPOCHS)
+def test_mini_batches(harness, graph, name, precision):
+    """Each step gets a new tensor of edges, as from a loader. Sampling is not timed."""
+    seeds, blocks = 32 if harness.toy else 1024, []
+    for _ in range(1 if harness.toy else 4):
+        edges, num_nodes, _ = sampled_block(graph, seeds, (15, 10))
+        parts = torch.randn(num_nodes, 128), edges, torch.randint(40, (seeds,))
+        blocks.append([part.to(harness.device) for part in parts])
+    Contest(harness, name, precision).compare(
+        f"on {len(blocks)} sampled batches of {seeds:,} seeds, {graph.label}",
+        lambda: ((x, edges.clone(), y) for x, edges, y in blocks),
+        lambda: ((x, sorted_as_csr(edges, (len(x), len(x))), y) for x, edges, y in blocks),
+        {},
+        {},
+        dynamic=True,
     )
 
 
@@ -78,7 +133,7 @@ def test_gat_epoch(harness, graph):
     x, labels = graph.nodes or (graph.randn(10), random_labels(graph, 2))
     plain = GAT(10, 128, 2, 2, heads=4).to(harness.device)
     ours, theirs = (
-        epoch_of(model, (x, graph.edge_index), labels)
+        epoch_of(model, lambda: [(x, graph.edge_index, labels)])
         for model in (gf.accelerate(copy.deepcopy(plain)), plain)
     )
     for _ in range(5):
@@ -126,7 +181,8 @@ def test_memory_of_an_epoch(harness, graph, name):
     if "edge features" in name:
         inputs += [None, torch.rand(graph.num_edges, 8, device=harness.device)]
     model = gf.accelerate(LARGE_MODELS[name](dropout=0.5), dropout=True).to(harness.device)
-    epoch = epoch_of(model, inputs, random_labels(graph, 112))
+    inputs.append(random_labels(graph, 112))
+    epoch = epoch_of(model, lambda: [inputs])
 
     def check(loss):
         for result in (loss, *(parameter.grad for parameter in model.parameters())):

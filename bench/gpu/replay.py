@@ -10,7 +10,7 @@ import torch
 
 from graphfuse_triton.core import runtime
 
-from .timing import Results, Run
+Run = Callable[[], tuple[torch.Tensor, ...]]
 
 
 class _Launches(list[Callable[[], None]]):
@@ -39,7 +39,9 @@ def replayed(run: Run) -> Run:
     for result in results:
         result.fill_(torch.nan)  # so that only a replay can pass the check
 
-    def replay(keep_alive: Run = run) -> Results:  # a CUDA graph does not own its inputs
+    def replay(
+        keep_alive: Run = run,
+    ) -> tuple[torch.Tensor, ...]:  # a CUDA graph does not own its inputs
         graph.replay()
         return results
 
