@@ -102,7 +102,7 @@ setup(
     packages=find_packages("python") + find_packages("kernels"),
     ext_modules=[
         Extension(
-            "graphfuse._backends.cpp.libgraphfuse",
+            "graphfuse._core.cpp.libgraphfuse",
             sorted(path.as_posix() for path in Path("csrc").rglob("*.cpp")),
             optional=True,  # without a compiler, first use says what is missing
         )

@@ -61,7 +61,7 @@ def pytest_benchmark_update_machine_info(config, machine_info):
         gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     )
     if device.type == "cpu":
-        from graphfuse._backends import cpp
+        from graphfuse._core import cpp
 
         machine_info["isa"] = cpp.ISAS[cpp.isa]
 

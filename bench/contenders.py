@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from graphfuse._cli import peers
+from graphfuse._tools.cli import peers
 from graphs import BenchGraph
 from harness import Run
 
@@ -62,14 +62,14 @@ def repelling_loop(graph: BenchGraph, method: str, K: int) -> Call:
 def has_avx512(device: torch.device) -> bool:
     if device.type != "cpu":
         return False
-    from graphfuse._backends import cpp
+    from graphfuse._core import cpp
 
     return cpp.ISAS[cpp.isa] == "avx512"
 
 
 def with_avx2(run: Run) -> Run:
     """Limits graphfuse alone: torch and FBGEMM choose their instruction set once, as they load."""
-    from graphfuse._backends import cpp
+    from graphfuse._core import cpp
 
     def limited() -> Any:
         before, cpp.isa = cpp.isa, cpp.ISAS.index("avx2")

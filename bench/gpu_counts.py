@@ -24,7 +24,7 @@ import synthetic
 from gpu import stand_in
 from gpu.l2_model import Gather, mesh, small_graphs
 from gpu.tally import tally
-from graphfuse._cli.measure import forward_backward, seconds
+from graphfuse._tools.cli.measure import forward_backward, seconds
 from test_bench_layers import LAYERS, step
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "compiled"))

@@ -16,7 +16,7 @@ from torch import Tensor
 import graphfuse as gf
 import synthetic
 from graphfuse import _files
-from graphfuse._cli import peers
+from graphfuse._tools.cli import peers
 
 
 class Source(NamedTuple):

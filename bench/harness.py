@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import graphfuse as gf
-from graphfuse._cli.measure import relative_error, seconds, wait_for
+from graphfuse._tools.cli.measure import relative_error, seconds, wait_for
 from report import CEILING, EDGE_INDEX, PEER, VARIANT, YARDSTICK
 from weighing import weighed
 

@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphfuse._train import results
-from graphfuse._train.loop import Run, Trainer
-from graphfuse._train.readers import load_dataset
-from graphfuse._train.search import Search
-from graphfuse._train.settings import DATASETS, PLANETOID, Settings, with_defaults
+from graphfuse._tools.train import results
+from graphfuse._tools.train.loop import Run, Trainer
+from graphfuse._tools.train.readers import load_dataset
+from graphfuse._tools.train.search import Search
+from graphfuse._tools.train.settings import DATASETS, PLANETOID, Settings, with_defaults
 
 # ResNorm, Table II: 2, 4 and 8 layers, each with these norms.
 RESNORM_2_NORMS = ("nodenorm", "graphnorm", "pairnorm", "diffgroupnorm", "resnorm")

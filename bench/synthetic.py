@@ -7,7 +7,7 @@ node count and keeps the mean degree, as far as a small graph can hold it.
 import numpy as np
 from torch import Tensor
 
-from graphfuse._cli.planted import planted_edges
+from graphfuse._tools.cli.planted import planted_edges
 
 _SPECIES = (25449, 18108, 13015, 24679, 19354, 21236, 4125, 6568)  # those of ogbn-proteins
 

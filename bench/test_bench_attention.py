@@ -9,7 +9,7 @@ from torch_geometric.utils import add_self_loops
 import graphfuse as gf
 from attention_peers import by_dgl, by_pyg
 from contenders import dgl_graph
-from graphfuse._cli.measure import calls_until_warm, forward_backward
+from graphfuse._tools.cli.measure import calls_until_warm, forward_backward
 from harness import agreeing_with, cases, on_edge_index, peer, quick, yardstick
 from weighing import skip_unless_it_fits
 

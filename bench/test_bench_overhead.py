@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import graphfuse as gf
-from graphfuse._cli.measure import calls_until_warm, forward_backward
+from graphfuse._tools.cli.measure import calls_until_warm, forward_backward
 from harness import agreeing_with, cases, quick, yardstick
 
 

@@ -9,8 +9,8 @@ import contenders
 import graphfuse as gf
 from ceilings import Gather
 from contenders import TELEPORT, has_avx512, with_avx2
-from graphfuse._cli import peers
-from graphfuse._cli.measure import calls_until_warm, forward_backward
+from graphfuse._tools.cli import peers
+from graphfuse._tools.cli.measure import calls_until_warm, forward_backward
 from harness import (
     agreeing_with,
     cases,

@@ -8,7 +8,7 @@ from torch.nn.functional import dropout, layer_norm, relu
 
 import contenders
 import graphfuse as gf
-from graphfuse._cli.measure import forward_backward
+from graphfuse._tools.cli.measure import forward_backward
 from harness import agreeing_with, cases, ceiling, from_a_cuda_graph, peer, quick, yardstick
 
 TOPIC = "resnorm"

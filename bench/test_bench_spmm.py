@@ -11,8 +11,8 @@ from torch_geometric.utils import scatter
 
 import graphfuse as gf
 from contenders import dgl_graph
-from graphfuse._cli import peers
-from graphfuse._cli.measure import calls_until_warm, forward_backward, relative_error
+from graphfuse._tools.cli import peers
+from graphfuse._tools.cli.measure import calls_until_warm, forward_backward, relative_error
 from harness import cases, on_edge_index, peer, quick
 from sampling import sampled_block, sorted_as_csr
 from weighing import skip_unless_it_fits

@@ -10,8 +10,8 @@ from torch_geometric.nn import APPNP, GAT, GCN, GraphSAGE
 
 import graphfuse as gf
 from contenders import TELEPORT, epoch_of, is_finite
-from graphfuse._cli import peers
-from graphfuse._cli.measure import calls_until_warm, forward_backward
+from graphfuse._tools.cli import peers
+from graphfuse._tools.cli.measure import calls_until_warm, forward_backward
 from harness import agreeing_with, cases, on_edge_index, peer, quick
 from sampling import sampled_block, sorted_as_csr
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import graphfuse as gf
-from graphfuse._cli.measure import forward_backward
+from graphfuse._tools.cli.measure import forward_backward
 from harness import agreeing_with, cases, yardstick
 
 runtime = pytest.importorskip("graphfuse_triton.core.runtime")

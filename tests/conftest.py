@@ -9,13 +9,13 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are imported
 
 import graphfuse as gf
-from graphfuse import _backends
+from graphfuse._core import backends
 from graphfuse._ops.propagate import cpp_plan
 from interpreter_speed import patch_once_for_each_launch
 from support import poison_allocations
 
 poison_allocations()
-if os.getenv("TRITON_INTERPRET") == "1" and not _backends.why_not("triton", torch.device("cpu")):
+if os.getenv("TRITON_INTERPRET") == "1" and not backends.why_not("triton", torch.device("cpu")):
     patch_once_for_each_launch()
 
 # CI sets this, so that a back end that fails to load cannot pass as a skip.
@@ -27,11 +27,11 @@ def device_of(backend):
 
 
 def skip_unless_available(backend):
-    if problem := _backends.why_not(backend, device_of(backend)):
+    if problem := backends.why_not(backend, device_of(backend)):
         (pytest.fail if REQUIRE_BACKENDS else pytest.skip)(f"{backend} back end: {problem}")
 
 
-@pytest.fixture(params=_backends.NAMES)
+@pytest.fixture(params=backends.NAMES)
 def backend(request):
     """Runs the test once on each back end."""
     skip_unless_available(request.param)
@@ -54,7 +54,7 @@ def cpp():
 
 @pytest.fixture(params=["baseline", "avx2", "avx512"])
 def isa(request, monkeypatch, cpp):
-    from graphfuse._backends import cpp as library
+    from graphfuse._core import cpp as library
 
     if request.param not in library.SUPPORTED_ISAS:
         pytest.skip(f"this processor lacks {request.param}")

@@ -6,7 +6,7 @@ import sys
 import torch
 
 import graphfuse as gf
-from graphfuse import _memory
+from graphfuse._core import tensors
 
 # Relative RMS error against float64. The worst error may be four times as large.
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -144,7 +144,7 @@ def _jittered(x, dtype, generator):
 
 def poison_allocations():
     """Fills what the library allocates with NaN, so that an element that no kernel wrote shows."""
-    allocate = _memory.empty
+    allocate = tensors.empty
 
     def poisoned(*arguments, **options):
         out = allocate(*arguments, **options)

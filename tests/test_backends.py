@@ -4,12 +4,13 @@ import importlib
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import graphfuse as gf
-from graphfuse import _backends
+from graphfuse._core import backends
 from support import features, random_edges
 
 
@@ -39,9 +40,9 @@ def test_a_named_back_end_runs_or_raises(cpp):
 
 
 def test_a_graph_is_built_where_the_chosen_back_end_cannot_run(monkeypatch, cpp):
-    why_not = _backends.why_not
+    why_not = backends.why_not
     monkeypatch.setattr(
-        _backends, "why_not", lambda name, device: name == "triton" or why_not(name, device)
+        backends, "why_not", lambda name, device: name == "triton" or why_not(name, device)
     )
     with gf.use_backend("triton"):
         graph = gf.Graph(torch.tensor([[0], [1]]), normalization="rw")
@@ -50,17 +51,24 @@ def test_a_graph_is_built_where_the_chosen_back_end_cannot_run(monkeypatch, cpp)
 
 def test_a_fast_back_end_does_all_the_work_itself(backend, device, monkeypatch):
     """Backward too, although it runs outside the block that chose the back end."""
-    others = ["_ops.norm.reference", "_ops.propagate.reference"]
-    if backend != "torch":
-        others += ["_ops.norm.plain", "_ops.propagate.plain", "_graph.plain"]
-    for module in [importlib.import_module(f"graphfuse.{name}") for name in others]:
-        functions = inspect.getmembers(module, inspect.isfunction)
-        own = [name for name, function in functions if function.__module__ == module.__name__]
-        assert own, f"{module.__name__} holds no function to take away"
-        for name in own:
-            monkeypatch.delattr(module, name)
+    package = Path(gf.__file__).parent
+    for path in [*package.glob("_ops/*/spec.py"), *package.rglob("plain.py")]:
+        name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+        module = importlib.import_module(name)
+        if path.name == "spec.py":
+            monkeypatch.delattr(module, "formula")
+        elif backend != "torch":
+            for name, function in inspect.getmembers(module, inspect.isfunction):
+                if function.__module__ == module.__name__:
+                    monkeypatch.delattr(module, name)
     x, edges = features(20, 4, device=device).requires_grad_(), random_edges(20, 50, device=device)
+    with pytest.raises(AttributeError, match="formula"):
+        gf.reference.spmm(edges, x)
     y = gf.gcn_plus_resnorm(gf.gcn_plus_resnorm(x, edges, K=2), edges, K=2, every_step=True)
+    y = gf.propagate(y, edges, coefficients=x[:3]) + gf.spmm(edges, y, "max")
+    y = gf.dropout(gf.dropout(y, activation="relu"), activation="gelu")
+    y = gf.gatv2(y[:, None], x[:, None], x[:1], edges, dropout=0.5)[:, 0]
+    y = gf.spmm(edges, y, edge_weight=gf.edge_softmax(y[edges[0], 0], edges))
     with gf.use_backend("torch"):
         y.square().sum().backward()
     assert x.grad.isfinite().all()

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from graphfuse._cli import demo, main
+from graphfuse._tools.cli import demo, main
 
 MATRIX_MARKET = b"%%MatrixMarket matrix coordinate real general\n% note\n4 4 2\n1 2 0.5\n3 1 2.25\n"
 

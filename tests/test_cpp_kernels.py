@@ -188,7 +188,7 @@ def test_a_failed_allocation_raises_and_the_process_lives():
 
 
 def test_a_struct_that_differs_from_the_librarys_is_refused(cpp):
-    from graphfuse._backends.cpp import check_size
+    from graphfuse._core.cpp import check_size
     from graphfuse._ops.propagate.cpp import NativeOperator
 
     class Longer(ctypes.Structure):

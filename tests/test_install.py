@@ -22,7 +22,7 @@ import torch
     ],
 )
 def test_advice_when_the_library_does_not_load(cpp, tmp_path, monkeypatch, platform, built, advice):
-    from graphfuse._backends.cpp import _load
+    from graphfuse._core.cpp import _load
 
     if built:
         (tmp_path / "library.so").touch()
@@ -32,7 +32,7 @@ def test_advice_when_the_library_does_not_load(cpp, tmp_path, monkeypatch, platf
 
 
 def test_a_library_without_openmp_warns(cpp, monkeypatch):
-    from graphfuse._backends import cpp as module
+    from graphfuse._core import cpp as module
 
     prototype = ctypes.CFUNCTYPE
 
@@ -85,7 +85,7 @@ def entry(library):
 with mock.patch.object(ctypes, "RTLD_GLOBAL", ctypes.RTLD_LOCAL):
     import torch
 assert entry(ctypes.CDLL(None)) is None
-import graphfuse._backends.cpp
+import graphfuse._core.cpp
 assert entry(ctypes.CDLL(None)) == entry(ctypes.CDLL(torch._C.__file__)) is not None
 """
 

@@ -69,7 +69,7 @@ def any_tuned_path(backend, draw):
     if backend != "cpp":
         yield
         return
-    from graphfuse._backends import cpp
+    from graphfuse._core import cpp
     from graphfuse._ops.propagate import cpp_plan as plan
 
     chosen = plan.Plan(

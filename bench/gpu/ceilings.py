@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphfuse._cli.measure import seconds
+from graphfuse._tools.cli.measure import seconds
 from graphfuse_triton.core import runtime
 
 COLUMNS = 32  # of float32: 128 bytes

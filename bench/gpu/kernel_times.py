@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile, record_function
 
-from graphfuse._cli.measure import wait_for
+from graphfuse._tools.cli.measure import wait_for
 from graphfuse_triton.core import runtime
 
 

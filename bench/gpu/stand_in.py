@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from graphfuse import _backends, _torch
+from graphfuse._core import backends, compat
 
 
 @dataclass(eq=False)
@@ -91,8 +91,8 @@ def active() -> Iterator[StandIn]:
         (torch.cuda, "default_generators", (_Generator(),)),
         (torch.cuda, "synchronize", lambda device=None: None),
         (torch.cuda, "_sleep", lambda cycles: None),
-        (_torch, "_raw_stream", lambda index: gpu.stream.cuda_stream),
-        (_backends, "_automatic", lambda device: "triton"),
+        (compat, "_raw_stream", lambda index: gpu.stream.cuda_stream),
+        (backends, "_automatic", lambda device: "triton"),
     ]
     with ExitStack() as stack:
         for replacement in replacements:

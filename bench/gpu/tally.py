@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import graphfuse as gf
-from graphfuse import _backends
+from graphfuse._core import backends
 from graphfuse_triton.core import runtime
 from graphfuse_triton.core.config import CUDA
 
@@ -66,7 +66,7 @@ def tally(run: Callable[[], object], backend: str = "triton") -> Tally:
     with (
         stand_in.active(),
         patch.object(runtime, "launch", launch),
-        patch.object(_backends, "why_not", lambda *_: None),
+        patch.object(backends, "why_not", lambda *_: None),
         runtime.use_tuning(CUDA),
         gf.use_backend(backend),
         counting() as counted,

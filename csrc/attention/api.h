@@ -1,4 +1,4 @@
-// The C interface of attention. In python/graphfuse/_ops/attention/, kernels.py has the formulas
+// The C interface of attention. In python/graphfuse/_ops/attention/, spec.py has the formulas
 // and the shapes, and cpp.py binds it.
 //
 // `width` is that of one head. All tensors are contiguous, in float32 or float64, and null where

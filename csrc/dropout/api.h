@@ -1,5 +1,5 @@
-// The C interface of activation and dropout. In python/graphfuse/_ops/dropout/, kernels.py says
-// what the kernel computes, mask.py defines the mask, and cpp.py binds it.
+// The C interface of activation and dropout. In python/graphfuse/_ops/dropout/, spec.py says
+// what the kernel computes and defines the mask, and cpp.py binds it.
 #pragma once
 
 #include "core/context.h"

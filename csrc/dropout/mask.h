@@ -1,4 +1,4 @@
-// The mask of python/graphfuse/_ops/dropout/mask.py.
+// The mask of python/graphfuse/_ops/dropout/spec.py.
 #pragma once
 
 #include "core/vec.h"

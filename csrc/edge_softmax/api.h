@@ -1,4 +1,4 @@
-// The C interface of edge_softmax. python/graphfuse/_ops/edge_softmax/kernels.py says what it
+// The C interface of edge_softmax. python/graphfuse/_ops/edge_softmax/spec.py says what it
 // computes.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The C interface of ResNorm. In python/graphfuse/_ops/norm/, kernels.py says what each kernel
+// The C interface of ResNorm. In python/graphfuse/_ops/norm/, spec.py says what each kernel
 // computes, and cpp.py binds it.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The C interface of propagation. In python/graphfuse/_ops/propagate/, kernels.py says what each
+// The C interface of propagation. In python/graphfuse/_ops/propagate/, spec.py says what each
 // kernel computes, and cpp.py binds it and mirrors Operator.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The C interface of spmm. In python/graphfuse/_ops/spmm/, kernels.py says what each kernel
+// The C interface of spmm. In python/graphfuse/_ops/spmm/, spec.py says what each kernel
 // computes, and cpp.py binds it.
 //
 // Here a matrix is [rows, heads, width]. `weights` is [heads, slots], or null for ones. The layout

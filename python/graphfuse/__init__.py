@@ -1,18 +1,21 @@
 """Fused kernels for graph neural networks."""
 
+import sys
+
 from . import reference
 from ._accelerate import accelerate
-from ._backends import backend_for, use_backend
+from ._core.backends import backend_for, describe_backends, use_backend
 from ._graph.graph import Graph
-from ._ops.attention.functions import dot_attention, gat, gatv2
-from ._ops.dropout.functions import dropout
-from ._ops.dropout.module import FusedDropout
-from ._ops.edge_softmax.functions import edge_softmax
-from ._ops.norm.functions import node_stats, resnorm
-from ._ops.norm.module import FusedResNorm
-from ._ops.propagate.functions import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate
+from ._ops.attention.api import dot_attention, gat, gatv2
+from ._ops.dropout.api import FusedDropout, dropout
+from ._ops.edge_softmax.api import edge_softmax
+from ._ops.norm.api import FusedResNorm, node_stats, resnorm
+from ._ops.propagate.api import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate
 from ._ops.propagate.module import FusedGCNPlus
-from ._ops.spmm.functions import spmm
+from ._ops.spmm.api import spmm
+
+# Pickles that version 0.1.0 wrote name the public functions by these modules.
+sys.modules["graphfuse._functional"] = sys.modules["graphfuse._backends"] = sys.modules[__name__]
 
 __version__ = "0.2.0"
 
@@ -23,6 +26,7 @@ __all__ = [
     "Graph",
     "accelerate",
     "backend_for",
+    "describe_backends",
     "dot_attention",
     "dropout",
     "edge_softmax",

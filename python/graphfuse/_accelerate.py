@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ._ops.dropout.module import FusedDropout
-from ._public import public
+from ._core.public import public
+from ._ops.dropout.api import FusedDropout
 
 _log = logging.getLogger("graphfuse")
 _NAMES_SHOWN = 4
@@ -44,7 +44,7 @@ def accelerate(model: nn.Module, *, dropout: bool = False) -> nn.Module:
     if not dropout or "torch_geometric" in sys.modules:  # otherwise the model has no PyG layer
         from .pyg._swap import swap_layers  # PyG is optional, and slow to import
 
-        fates += swap_layers(model)
+        fates += map(Fate._make, swap_layers(model))
     if dropout:
         fates += _swap_dropouts(model)
     _report(model, fates)

@@ -7,14 +7,14 @@ be ``[N, 1]`` or one-hot, and a NaN or a negative class is no label.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import graphfuse as gf
 
-from ._precision import float64_device
+from ._core.tensors import total_dtype
 
 __all__ = [
     "Group",
@@ -45,7 +45,7 @@ class Group(NamedTuple):
     accuracy: float
 
 
-def smoothness_score(x: Tensor, graph: Any) -> float:
+def smoothness_score(x: Tensor, graph: object) -> float:
     """``trace(X^T (I - P) X)``, the ResNorm paper's Eq. 9. Near zero means over-smoothed.
 
     Args:
@@ -273,7 +273,7 @@ def _groups(key: Tensor, answers: _Answers, members: Sequence[Tensor]) -> list[G
 
 
 def _float64(x: Tensor) -> Tensor:
-    return x.to(float64_device(x.device)).double()
+    return x.to(_float64_device(x.device)).double()
 
 
 def _matrix(x: Tensor, name: str) -> Tensor:
@@ -300,3 +300,7 @@ def _pairs(edge_index: Tensor, nodes: int) -> Tensor:
 
 def _degree(pairs: Tensor, nodes: int) -> Tensor:
     return pairs.flatten().bincount(minlength=nodes)
+
+
+def _float64_device(device: torch.device) -> torch.device:
+    return device if total_dtype(device) == torch.float64 else torch.device("cpu")

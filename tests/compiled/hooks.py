@@ -9,7 +9,7 @@ import triton
 
 import graphfuse as gf
 import graphfuse_triton
-from graphfuse import _backends
+from graphfuse._core import backends
 from graphfuse_triton.core import runtime
 from graphfuse_triton.core.config import CUDA
 
@@ -51,7 +51,7 @@ def triton_on_cpu_tensors():
     """Selects the Triton back end and has it accept CPU tensors."""
     if runtime.INTERPRETED:
         raise RuntimeError("the kernels were defined for the interpreter: set TRITON_INTERPRET=0")
-    with patch.object(_backends, "why_not", lambda *_: None), gf.use_backend("triton"):
+    with patch.object(backends, "why_not", lambda *_: None), gf.use_backend("triton"):
         yield
 
 

@@ -21,8 +21,8 @@ if not os.getenv("GRAPHFUSE_TEST_DATA"):
 import scipy.sparse
 from torch_geometric.utils import to_undirected
 
-from graphfuse._cli.measure import forward_backward, relative_error
-from graphfuse._train import loop, readers, settings
+from graphfuse._tools.cli.measure import forward_backward, relative_error
+from graphfuse._tools.train import loop, readers, settings
 
 DATA = Path(os.environ["GRAPHFUSE_TEST_DATA"]).expanduser()
 ALPHA = 9.0

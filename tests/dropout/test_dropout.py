@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import graphfuse as gf
-from graphfuse._ops.dropout.kernels import ACTIVATIONS
+from graphfuse._ops.dropout.spec import ACTIVATIONS
 from support import DTYPES, assert_close, check_against_reference, seeded
 
 each_activation = pytest.mark.parametrize("activation", ACTIVATIONS)

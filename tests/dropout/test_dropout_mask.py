@@ -6,8 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import graphfuse as gf
-from graphfuse._ops.dropout import mask
-from graphfuse._ops.dropout.kernels import Epilogue, dropout_kernels
+from graphfuse._ops.dropout import spec as mask
+from graphfuse._ops.dropout.spec import Epilogue, dropout_kernels
 from support import DTYPES, assert_close, features, seeded
 
 SEED = torch.tensor(2**62 + 0x9E3779B97F4A7C1)
@@ -34,7 +34,7 @@ def kept_by_integers(seed, index, p):
 def test_every_back_end_draws_the_defined_mask_at_any_index(backend, device, dtype, first):
     x = torch.ones(300, dtype=dtype, device=device)
     epilogue, out = Epilogue(None, 0.3, SEED.to(device)), torch.empty_like(x)
-    dropout_kernels(backend).dropout(epilogue, x, None, out, first)
+    dropout_kernels[backend].dropout(epilogue, x, None, out, first)
     assert (out != 0).tolist() == [kept_by_integers(int(SEED), first + i, 0.3) for i in range(300)]
 
 

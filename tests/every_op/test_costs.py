@@ -5,7 +5,7 @@ import torch
 from op_cases import D, E, N, assert_same_with_gradients, weights
 
 import graphfuse as gf
-from graphfuse._ops.propagate import calls, ops
+from graphfuse._ops.propagate import api, op
 from support import assert_close, features, random_edges
 
 RANKS = torch.tensor([2, 0, 1] * (N // 3))
@@ -41,7 +41,7 @@ def test_large_ids_are_still_checked():
 
 @pytest.mark.parametrize("worth_a_call", [1, 10**6], ids=["large", "small"])
 def test_every_step_on_many_graphs_equals_each_alone(device, monkeypatch, worth_a_call):
-    monkeypatch.setattr(calls, "_WORTH_A_CALL", worth_a_call)
+    monkeypatch.setattr(api, "_WORTH_A_CALL", worth_a_call)
     layer = gf.FusedGCNPlus(2, repulsion=0.3, norm=gf.FusedResNorm(), every_step=True, dropout=0.3)
     x = features(2, 1, N, D, dtype=torch.float64, device=device).requires_grad_()
     edges, weight, batch = random_edges(N, E, device=device), weights(device), RANKS.to(device)
@@ -55,7 +55,7 @@ def test_every_step_on_many_graphs_equals_each_alone(device, monkeypatch, worth_
 
 
 def test_every_step_on_small_graphs_takes_one_call_for_each_step(monkeypatch):
-    iterate, made = ops.iterate, []
-    monkeypatch.setattr(ops, "iterate", lambda *inputs: made.append(1) or iterate(*inputs))
+    iterate, made = op.iterate, []
+    monkeypatch.setattr(op, "iterate", lambda *inputs: made.append(1) or iterate(*inputs))
     gf.gcn_plus_resnorm(features(50, N, D), random_edges(N, E), K=2, every_step=True)
     assert len(made) == 2

@@ -68,7 +68,7 @@ def test_a_program_exported_without_gradients_can_be_trained():
 def test_an_op_refuses_a_device_that_its_back_end_cannot_serve(monkeypatch):
     with gf.use_backend("torch"):
         program = torch.export.export(gf.FusedResNorm(), (sample(),)).module()
-    monkeypatch.setattr(gf._backends, "why_not", lambda name, device: "not on this device")
+    monkeypatch.setattr(gf._core.backends, "why_not", lambda name, device: "not on this device")
     with pytest.raises(RuntimeError, match=r"'torch' back end cannot run .* not on this device"):
         program(sample())
 

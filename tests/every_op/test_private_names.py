@@ -11,7 +11,7 @@ import graphfuse as gf
 
 def test_no_other_module_names_one():
     private = re.compile(r"\b(?:torch|dist|forward_ad)(?:\.\w+)*(?:\._| import _)[A-Za-z]\w*")
-    sources = [path for path in Path(gf.__file__).parent.rglob("*.py") if path.name != "_torch.py"]
+    sources = [path for path in Path(gf.__file__).parent.rglob("*.py") if path.name != "compat.py"]
     assert private.search("torch.autograd._x")
     assert [found for path in sources for found in private.findall(path.read_text())] == []
 
@@ -20,7 +20,7 @@ def test_without_any_of_them_it_imports_and_computes():
     script = """
         import operator, torch
 
-        class Renamed:  # what `attrgetter` is to graphfuse._torch, in a torch without those names
+        class Renamed:  # what `attrgetter` is to compat.py, in a torch without those names
             def __new__(cls, path):
                 asked.append(path)
                 return lambda module: getattr(module, "renamed_" + path)
@@ -37,7 +37,8 @@ def test_without_any_of_them_it_imports_and_computes():
             gf.resnorm(x)
         except RuntimeError as error:
             print(error)
-        gf._torch.below_autograd = torch._C._AutoDispatchBelowAutograd  # it alone has no stand-in
+        # This name alone has no stand-in.
+        gf._core.compat.below_autograd = torch._C._AutoDispatchBelowAutograd
         outs = [lib.gcn_plus_resnorm(x.requires_grad_(), edges, K=2) for lib in (gf, gf.reference)]
         torch.testing.assert_close(*[(y, torch.autograd.grad(y, x, x.detach())) for y in outs])
     """

@@ -7,7 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import graphfuse as gf
 import graphfuse.pyg
-from graphfuse._ops.norm import ops
+from graphfuse._core import library
+from graphfuse._ops.norm.spec import norm_kernels
 from support import random_edges
 
 
@@ -101,18 +102,24 @@ def test_compiled_code_refuses_a_bad_graph():
         compiled(sample(), torch.tensor([[0], [N]]))
 
 
+def test_a_compiled_call_names_the_revision_that_keys_torchs_disk_cache():
+    """Or a backward that an earlier release compiled would be loaded for today's ops."""
+    programs = []
+    torch.compile(gf.resnorm, backend=lambda program, _: programs.append(program) or program)(
+        sample()
+    )
+    assert f"revision = {library.REVISION}" in programs[0].code
+
+
 def test_compiled_code_follows_use_backend(cpp, monkeypatch):
-    used, load = set(), ops.norm_kernels
     compiled = torch.compile(gf.resnorm, fullgraph=True, backend="aot_eager")
     x = sample()
     for name in ("torch", "cpp", "torch"):
         with gf.use_backend(name):
             out = compiled(x)
         with monkeypatch.context() as patch:
-            patch.setattr(ops, "norm_kernels", lambda name: used.add(name) or load(name))
-            out.sum().backward()  # on the back end that forward used
-        assert used == {name}
-        used.clear()
+            patch.setitem(norm_kernels, "cpp" if name == "torch" else "torch", None)
+            out.sum().backward()  # fails unless it is on the back end that forward used
 
 
 def test_coefficients_by_column_with_dynamic_shapes():

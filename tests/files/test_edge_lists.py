@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from graphfuse._cli.bench import read_graph
+from graphfuse._tools.cli.bench import read_graph
 
 ROWS = [(30, -5, 0.5), (7, 30, 2.25), (1000, 7, 1.0)]
 EDGES = [[2, 1, 3], [0, 2, 1]]  # the ids renumbered in their order

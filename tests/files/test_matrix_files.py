@@ -8,9 +8,9 @@ import scipy.io
 import scipy.sparse
 import torch
 
-from graphfuse._cli import main
-from graphfuse._cli.bench import read_graph
-from graphfuse._files import size
+from graphfuse._tools.cli import main
+from graphfuse._tools.cli.bench import read_graph
+from graphfuse._tools.files.edges import check_size
 
 MATRIX_MARKET = b"%%MatrixMarket matrix coordinate real general\n% note\n4 4 2\n1 2 0.5\n3 1 2.25\n"
 ARRAY = b"%%MatrixMarket matrix array real "
@@ -132,9 +132,9 @@ def test_sizes_in_an_npz(tmp_path, arrays, cause):
 
 
 def test_the_limit_on_nodes_grows_with_the_entries():
-    size.check(10**8, 10**8, 10**6)
+    check_size(10**8, 10**8, 10**6)
     with pytest.raises(ValueError, match="is 100,000,000"):
-        size.check(10**8 + 1, 10**8 + 1, 10**6)
+        check_size(10**8 + 1, 10**8 + 1, 10**6)
 
 
 @pytest.mark.parametrize("save", [save_matrix, save_arrays])

@@ -8,7 +8,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.transforms import ToSparseTensor
 
-from graphfuse._cli.bench import read_graph
+from graphfuse._tools.cli.bench import read_graph
 
 EDGES, WEIGHT = torch.tensor([[1, 0], [0, 2]]), torch.tensor([0.5, 2.25])
 

@@ -8,15 +8,15 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import graphfuse as gf
-from graphfuse import _torch
-from graphfuse._graph import snapshots
+from graphfuse._core import compat
+from graphfuse._graph import cache
 from support import assert_close, check_against_reference, random_edges
 from training_cases import E, N, smooth
 
 
 @pytest.fixture(autouse=True)
 def _compare_as_if_large(monkeypatch):
-    monkeypatch.setattr(snapshots, "_FEW_VALUES", 0)
+    monkeypatch.setattr(cache, "_FEW_VALUES", 0)
 
 
 def check(x, graph):
@@ -189,7 +189,7 @@ def test_a_batch_that_is_edited_through_numpy(x):
 
 def test_a_capture_refuses_a_sparse_matrix_that_is_cached(x, monkeypatch):
     gf.propagate(x, matrix := torch.eye(N).to_sparse_csr())
-    monkeypatch.setattr(_torch, "is_capturing", lambda _: True)
+    monkeypatch.setattr(compat, "is_capturing", lambda _: True)
     with pytest.raises(RuntimeError, match="cannot be captured"):
         gf.propagate(x, matrix)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import graphfuse as gf
-from graphfuse import _torch
+from graphfuse._core import compat
 from graphfuse._graph import structure
 from graphfuse._graph.memo import memo_for
 
@@ -18,7 +18,7 @@ ON_GPU = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0))
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = SimpleNamespace(current=1, capturing=False, streams=defaultdict(Mock), recorded=[])
-    monkeypatch.setattr(_torch, "_raw_stream", lambda index: gpu.current)
+    monkeypatch.setattr(compat, "_raw_stream", lambda index: gpu.current)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: gpu.streams[gpu.current])
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *pair: gpu.recorded.append(pair))

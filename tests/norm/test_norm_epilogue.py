@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import graphfuse as gf
-from graphfuse._ops.dropout.kernels import ACTIVATIONS
+from graphfuse._ops.dropout.spec import ACTIVATIONS
 from support import DTYPES, assert_close, check_against_reference, features, random_edges, seeded
 
 

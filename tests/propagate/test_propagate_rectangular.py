@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from graphfuse._graph import snapshots
-from graphfuse._graph.kernels import graph_kernels
-from graphfuse._ops.propagate.kernels import Operator, Step, propagate_kernels
+from graphfuse._graph.structure import graph_kernels
+from graphfuse._ops.propagate.spec import Operator, Step, propagate_kernels
 from support import assert_close
 
 SIZES = [(300, 20, 2400), (20, 300, 2400), (1, 9, 5), (9, 1, 5), (5, 8, 0)]
@@ -20,7 +20,7 @@ def check(backend, device, num_sources, num_targets, num_edges, weighted):
     dense = torch.zeros(num_targets, num_sources, dtype=torch.float64)
     values = weight.double().cpu() if weighted else dense.new_ones(num_edges)
     dense = dense.index_put_(tuple(edges.flip(0)), values, accumulate=True).to(device)
-    assert_close(graph_kernels(backend).degrees(adjacency), dense.sum(1), torch.float32)
+    assert_close(graph_kernels[backend].degrees(adjacency), dense.sum(1), torch.float32)
 
     row, column = (1 + torch.rand(n, device=device) for n in dense.shape)
     operator, matrix = (
@@ -31,7 +31,7 @@ def check(backend, device, num_sources, num_targets, num_edges, weighted):
         h, z = (torch.rand(n, 21, device=device) for n in expected.shape)
         affine, out = torch.rand(3, len(z), device=device), torch.full_like(h, torch.nan)
         work = Step(z, out, affine, h=h, h_gain=2.0, eps=1e-5)
-        moments, _ = propagate_kernels(backend).step(applied, work)
+        moments, _ = propagate_kernels[backend].step(applied, work)
         center, scale, offset = affine.double()[..., None]
         assert_close(out, expected @ ((z - center) * scale + offset) + 2 * h)
         assert_close(moments[0], out.double().mean(1))

@@ -1,8 +1,8 @@
 import pytest
 
-from graphfuse._ops.propagate import calls
-from graphfuse._ops.spmm import functions as spmm
-from graphfuse.pyg import _attending, _messages
+from graphfuse._ops.propagate import api as propagate
+from graphfuse._ops.spmm import api as spmm
+from graphfuse.pyg import _attention_base, _messages
 
 
 @pytest.fixture
@@ -10,19 +10,18 @@ def iterations(monkeypatch):
     """The width of the features in each fused propagation, aggregation or attention."""
     widths = []
 
-    def count(module, name, position):
+    def count(module, name):
         function = getattr(module, name)
 
-        def counted(*arguments, **keywords):
-            x = arguments[position]
+        def counted(x, *others, **keywords):
             widths.append(getattr(x, "value", x).shape[-1])
-            return function(*arguments, **keywords)
+            return function(x, *others, **keywords)
 
         monkeypatch.setattr(module, name, counted)
 
-    count(calls, "apply", 0)
-    count(spmm, "apply", 0)
-    count(_attending, "attend", 1)
+    count(propagate, "apply")
+    count(spmm, "apply")
+    count(_attention_base, "attend")
     return widths
 
 

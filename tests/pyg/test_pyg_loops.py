@@ -8,20 +8,20 @@ import torch
 from pyg_cases import D, N, check_calls, edges, pair
 
 from graphfuse._graph import snapshots
-from graphfuse.pyg import _attending, _loop_attributes
+from graphfuse.pyg import _attention_base, _loop_attributes
 from support import assert_close
 
 
 @pytest.fixture
 def seen(monkeypatch):
     """The edges and the edge_attr of each call of the op. Attributes span several pieces."""
-    calls, attend = [], _attending.attend
+    calls, attend = [], _attention_base.attend
 
-    def record(kind, inputs, graph, *others, **keywords):
+    def record(inputs, graph, *others, **keywords):
         calls.append((graph.pairs, inputs.edge_attr))
-        return attend(kind, inputs, graph, *others, **keywords)
+        return attend(inputs, graph, *others, **keywords)
 
-    monkeypatch.setattr(_attending, "attend", record)
+    monkeypatch.setattr(_attention_base, "attend", record)
     monkeypatch.setattr(_loop_attributes, "_PIECE", 50)
     return calls
 

@@ -10,7 +10,7 @@ import torch
 from released_cases import check, restore_ogb_cache, unpickle
 from second_cases import SECOND
 
-from graphfuse._cli import main
+from graphfuse._tools.cli import main
 
 
 @pytest.mark.parametrize("name", cases.GRAPHS)

@@ -61,7 +61,7 @@ def test_a_saved_program(name, request):
 
 
 def test_the_train_json_is_read():
-    from graphfuse._train.results import read_runs
+    from graphfuse._tools.train.results import read_runs
 
     stored = json.loads((FILES / "train.json").read_text())["runs"]
     for run, values in zip(read_runs(FILES / "train.json"), stored, strict=True):

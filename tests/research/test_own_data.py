@@ -9,11 +9,11 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from graphfuse._cli import main
-from graphfuse._cli.bench import read_graph
-from graphfuse._train import own_data
-from graphfuse._train.loop import Trainer
-from graphfuse._train.settings import with_defaults
+from graphfuse._tools.cli import main
+from graphfuse._tools.cli.bench import read_graph
+from graphfuse._tools.train import own_data
+from graphfuse._tools.train.loop import Trainer
+from graphfuse._tools.train.settings import with_defaults
 
 N = 300
 X, Y, PAIRS = lookalikes.communities(N, 3, 30)

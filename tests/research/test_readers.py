@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch_geometric.datasets import Coauthor, Planetoid
 
-from graphfuse._train import ogb_csv
-from graphfuse._train.readers import load_dataset
+from graphfuse._tools.train import ogb_csv
+from graphfuse._tools.train.readers import load_dataset
 
 OGB = ("ogbn-arxiv", "ogbn-proteins")
 

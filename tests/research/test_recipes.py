@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 
-from graphfuse._train.readers import load_dataset
+from graphfuse._tools.train.readers import load_dataset
 from support import assert_close
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()

@@ -7,8 +7,8 @@ import lookalikes
 import numpy as np
 import pytest
 
-from graphfuse._cli import main
-from graphfuse._train.loop import Diverged, Run, Trainer
+from graphfuse._tools.cli import main
+from graphfuse._tools.train.loop import Diverged, Run, Trainer
 
 X, Y, PAIRS = lookalikes.communities(90, 3, 30)
 PART = np.arange(90) // 30

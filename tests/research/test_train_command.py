@@ -10,11 +10,11 @@ import matplotlib.image
 import pytest
 import torch
 
-from graphfuse._cli import main, train
-from graphfuse._train import plots
-from graphfuse._train.loop import Trainer
-from graphfuse._train.readers import load_dataset
-from graphfuse._train.settings import MODEL_OPTIONS, Settings, with_defaults
+from graphfuse._tools.cli import main, train
+from graphfuse._tools.train import plots
+from graphfuse._tools.train.loop import Trainer
+from graphfuse._tools.train.readers import load_dataset
+from graphfuse._tools.train.settings import MODEL_OPTIONS, Settings, with_defaults
 
 CPU = torch.device("cpu")
 

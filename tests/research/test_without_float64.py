@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphfuse import metrics
-from graphfuse._cli import demo, main
+from graphfuse._tools.cli import demo, main
 
 MPS = torch.device("mps")
 

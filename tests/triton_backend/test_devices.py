@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton_cases  # noqa: F401 (skips or fails without Triton)
 
-from graphfuse import _backends
+from graphfuse._core import backends
 from graphfuse_triton.core import runtime
 
 GPU = torch.device("cuda", 0)
@@ -21,8 +21,8 @@ def driver(monkeypatch):
     type(config).active = active
     monkeypatch.setattr(runtime, "driver", config)
     monkeypatch.setattr(runtime, "INTERPRETED", False)
-    monkeypatch.setattr(_backends, "why_not", _backends.why_not.__wrapped__)
-    monkeypatch.setattr(_backends, "_automatic", _backends._automatic.__wrapped__)
+    monkeypatch.setattr(backends, "why_not", backends.why_not.__wrapped__)
+    monkeypatch.setattr(backends, "_automatic", backends._automatic.__wrapped__)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
@@ -32,22 +32,22 @@ def driver(monkeypatch):
 
 @pytest.mark.usefixtures("driver")
 def test_only_a_gpu_runs_compiled_kernels():
-    assert _backends.name_for(GPU) == "triton"
+    assert backends.name_for(GPU) == "triton"
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET=1"):
-        _backends.require("triton", torch.device("cpu"))
+        backends.require("triton", torch.device("cpu"))
 
 
 def test_without_a_c_compiler_auto_falls_back_and_says_why(driver):
     driver.side_effect = RuntimeError("Failed to find C compiler.")
     with pytest.warns(RuntimeWarning, match="Failed to find C compiler.*gcc"):
-        assert _backends.name_for(GPU) == "torch"
+        assert backends.name_for(GPU) == "torch"
 
 
 @pytest.mark.usefixtures("driver")
 def test_a_gpu_too_old_for_triton_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 0))
     with pytest.raises(RuntimeError, match="compute capability 7"):
-        _backends.require("triton", GPU)
+        backends.require("triton", GPU)
 
 
 @pytest.mark.parametrize("lanes", [32, 64])
@@ -63,8 +63,9 @@ def test_the_sizes_of_l2_and_of_a_warp_are_the_devices(monkeypatch, lanes):
 @pytest.mark.usefixtures("driver")
 def test_an_older_triton_gets_one_warning_and_the_plain_path(monkeypatch):
     monkeypatch.setattr("triton.__version__", "3.3.1")
-    monkeypatch.delitem(sys.modules, "graphfuse._backends.triton")
-    monkeypatch.setattr(_backends, "_automatic", functools.cache(_backends._automatic))
+    for name in ("graphfuse_triton", "graphfuse_triton.core", "graphfuse_triton.core.runtime"):
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(backends, "_automatic", functools.cache(backends._automatic))
     with pytest.warns(RuntimeWarning, match=r"Triton 3\.4 or later \(found 3\.3\.1\)") as warned:
-        assert [_backends.name_for(GPU) for _ in range(3)] == ["torch"] * 3
+        assert [backends.name_for(GPU) for _ in range(3)] == ["torch"] * 3
     assert len(warned) == 1

@@ -18,7 +18,7 @@ import gpu_report
 import graphfuse as gf
 import synthetic
 import test_bench_tuning
-from graphfuse._cli.measure import forward_backward
+from graphfuse._tools.cli.measure import forward_backward
 from graphfuse_triton.core import runtime
 from graphfuse_triton.core.config import CUDA, Tuning
 

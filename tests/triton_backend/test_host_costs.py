@@ -9,7 +9,7 @@ import triton_cases  # noqa: F401 (skips or fails without Triton)
 import graphfuse as gf
 import synthetic
 from gpu.tally import Tally, tally
-from graphfuse._cli.measure import forward_backward
+from graphfuse._tools.cli.measure import forward_backward
 
 CORA = synthetic.cora_like()
 N = int(CORA.max()) + 1

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import graphfuse as gf
 import graphfuse_triton
 import synthetic
-from graphfuse._cli import peers
+from graphfuse._tools.cli import peers
 from graphfuse_triton.core import runtime
 from support import assert_close, check_against_reference, features, random_edges, seeded
 

@@ -7,7 +7,7 @@ from triton_cases import DEVICE, MINIATURE, PLAIN, TRITON, Problem
 
 from graphfuse._graph.groups import ONE_GROUP
 from graphfuse._graph.structure import Adjacency, Structure
-from graphfuse._ops.propagate.kernels import Operator
+from graphfuse._ops.propagate.spec import Operator
 from graphfuse_triton.core import runtime
 from support import assert_close
 

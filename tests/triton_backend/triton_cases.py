@@ -12,22 +12,20 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from graphfuse._core.tensors import compute_dtype
 from graphfuse._graph.groups import ONE_GROUP, Groups
-from graphfuse._graph.kernels import graph_kernels
-from graphfuse._graph.structure import Adjacency, Structure
-from graphfuse._ops.attention.kernels import Inputs, Settings, attention_kernels
-from graphfuse._ops.dropout.kernels import NO_EPILOGUE, Epilogue, dropout_kernels
-from graphfuse._ops.edge_softmax.kernels import edge_softmax_kernels
-from graphfuse._ops.norm.kernels import Grad, Known, NormOptions, norm_kernels
-from graphfuse._ops.propagate.kernels import Operator, Step, propagate_kernels
-from graphfuse._ops.spmm.kernels import Maxima, spmm_kernels
-from graphfuse._precision import compute_dtype
-from graphfuse_triton.core.config import CUDA, ROCM
+from graphfuse._graph.structure import Adjacency, Structure, graph_kernels
+from graphfuse._ops.attention.spec import Inputs, Settings, attention_kernels
+from graphfuse._ops.dropout.spec import NO_EPILOGUE, Epilogue, dropout_kernels
+from graphfuse._ops.edge_softmax.spec import edge_softmax_kernels
+from graphfuse._ops.norm.spec import Grad, Known, NormOptions, norm_kernels
+from graphfuse._ops.propagate.spec import Operator, Step, propagate_kernels
+from graphfuse._ops.spmm.spec import Maxima, spmm_kernels
 
 # Every test module here that needs no GPU imports this one first.
 try:
-    import graphfuse._backends.triton  # noqa: F401
     from graphfuse_triton.core import runtime
+    from graphfuse_triton.core.config import CUDA, ROCM
 except ImportError as error:
     if os.getenv("GRAPHFUSE_REQUIRE_BACKENDS") == "1":
         raise
@@ -38,10 +36,10 @@ class Backend:
     """One back end's kernels of every family."""
 
     def __init__(self, name):
-        self.graph, self.norm = graph_kernels(name), norm_kernels(name)
-        self.propagate, self.dropout = propagate_kernels(name), dropout_kernels(name)
-        self.spmm, self.attention = spmm_kernels(name), attention_kernels(name)
-        self.edge_softmax = edge_softmax_kernels(name)
+        self.graph, self.norm = graph_kernels[name], norm_kernels[name]
+        self.propagate, self.dropout = propagate_kernels[name], dropout_kernels[name]
+        self.spmm, self.attention = spmm_kernels[name], attention_kernels[name]
+        self.edge_softmax = edge_softmax_kernels[name]
 
     def step(self, operator, z, **fields):
         """The result, and what the kernel returns."""

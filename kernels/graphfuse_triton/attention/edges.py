@@ -1,4 +1,4 @@
-"""What happens on one edge, for each kind. `_ops/attention/kernels.py` has the formulas.
+"""What happens on one edge, for each kind. `_ops/attention/spec.py` has the formulas.
 
 The operands of a score, the edge term among them, are [R] for gat and [R, C] for the others.
 Every pass forms its scores here, by the same operations.

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from graphfuse._graph.structure import Adjacency
-from graphfuse._ops.attention.kernels import Inputs, Kept, Settings
+from graphfuse._ops.attention.spec import Inputs, Kept, Settings
 
 from ..core import runtime
-from ..graph import laid_out
+from ..graph import csr_and_weights
 from .gradient_kernels import attention_gradient_kernel, records_kernel, term_gradient_kernel
 from .lanes import deal_lanes
 from .problem import Problem
@@ -70,7 +70,7 @@ def _traverse(
     *_, num_gathered, num_rows = adjacency.structure.ends(by_source)
     if num_rows == 0:
         return {name: problem.empty(*shape).zero_() for name, shape in summed.items()}
-    layout, _ = laid_out(adjacency, by_source)
+    layout, _ = csr_and_weights(adjacency, by_source)
     walks = [(layout.rows, per_node)]
     if layout.pieces is not None:
         shape = layout.pieces.num_places, problem.heads, problem.padded

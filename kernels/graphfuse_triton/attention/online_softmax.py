@@ -5,13 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfuse._graph.structure import Adjacency
-from graphfuse._ops.attention.kernels import Inputs, Kept, Settings, keeps_tilt
+from graphfuse._ops.attention.spec import Inputs, Kept, Settings, keeps_tilt
 
 from ..core import runtime
 from ..core.edge_loop import by_way, fold
 from ..core.tiles import store_rows
 from ..dropout.epilogue import load_mask
-from ..graph import laid_out
+from ..graph import csr_and_weights
 from ..graph.layout import Csr
 from ..graph.walk import locate
 from .edges import Scoring, hold_projection, load_att, load_operand, zero_by_lane
@@ -196,6 +196,6 @@ def forward(
         kept = Kept(problem.empty(*shape), problem.empty(*shape[:2], 2), tilt)
     if shape[0]:
         saved = dict(zip(("kept_out", "stats", "tilt"), kept or (), strict=False))
-        layout, _ = laid_out(adjacency, False)
+        layout, _ = csr_and_weights(adjacency, False)
         attend(problem, layout, out=out, scores=scores, **saved)
     return out, scores, kept

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from graphfuse._ops.attention.kernels import Inputs, Settings
-from graphfuse._precision import compute_dtype
+from graphfuse._core.tensors import compute_dtype
+from graphfuse._ops.attention.spec import Inputs, Settings
 
 from ..core import runtime
 from ..core.config import padded_width

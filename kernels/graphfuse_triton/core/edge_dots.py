@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from graphfuse._precision import compute_dtype
+from graphfuse._core.tensors import compute_dtype
 
 from . import runtime
 from .tiles import load_rows

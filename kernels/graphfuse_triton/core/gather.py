@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphfuse._precision import compute_dtype
+from graphfuse._core.tensors import compute_dtype
 
 from . import runtime
 from .edge_loop import Tiles, add_ways, fold

@@ -174,6 +174,10 @@ def why_not(device: torch.device) -> str | None:
     return None
 
 
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
+
+
 def aligned(x: Tensor, padded: int | None = None) -> Tensor:
     """`x`, or a copy padded with zero columns, whose rows can be read with 128-bit loads."""
     width = x.shape[-1]

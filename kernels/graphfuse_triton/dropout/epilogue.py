@@ -1,4 +1,4 @@
-"""Activation and dropout on a tile. graphfuse's `_ops/dropout/mask.py` defines the mask."""
+"""Activation and dropout on a tile. graphfuse's `_ops/dropout/spec.py` defines the mask."""
 
 import functools
 from typing import Any
@@ -7,8 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from graphfuse._ops.dropout.kernels import Epilogue
-from graphfuse._ops.dropout.mask import kept_scale, threshold
+from graphfuse._ops.dropout.spec import Epilogue, kept_scale, threshold
 
 
 def epilogue_arguments(epilogue: Epilogue, device: torch.device) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphfuse._ops.dropout.kernels import Epilogue
+from graphfuse._ops.dropout.spec import Epilogue
 
 from ..core import runtime
 from ..core.tiles import rounded

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfuse._graph.structure import Adjacency
-from graphfuse._ops.attention.kernels import Inputs, Settings
+from graphfuse._ops.attention.spec import Inputs, Settings
 
 from ..attention.edges import load_numbers, load_pair, store_operand
 from ..attention.online_softmax import attend
 from ..attention.problem import Problem
 from ..core import runtime
-from ..graph import laid_out
+from ..graph import csr_and_weights
 
 _AS_GIVEN = Settings("gat", 1.0, 0.0, None, 0.0, None)  # a slope of 1 leaves a score as it is
 
@@ -53,7 +53,7 @@ def softmax(adjacency: Adjacency, score: Tensor, grad: Tensor | None) -> Tensor:
     problem = Problem(Inputs(messages, score, no_target, None, None, None), _AS_GIVEN)
     shape = (structure.size[1], problem.heads)
     means, stats = problem.empty(*shape), problem.empty(*shape, 2)
-    layout, _ = laid_out(Adjacency.of(structure), False)
+    layout, _ = csr_and_weights(Adjacency.of(structure), False)
     by_edge = layout._replace(
         rows=layout.rows._replace(neighbours=layout.edge_ids),
         pieces=layout.pieces and layout.pieces._replace(neighbours=layout.edge_ids),

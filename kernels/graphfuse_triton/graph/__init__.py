@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from graphfuse._graph.plain import copy_edges as copy_edges
 from graphfuse._graph.structure import Adjacency, Structure
 
 from ..core import runtime
@@ -34,7 +35,7 @@ def _layout(structure: Structure, transposed: bool) -> Csr:
     return structure.memo.remember(("triton", transposed), build)
 
 
-def laid_out(adjacency: Adjacency, transposed: bool) -> tuple[Csr, Tensor | None]:
+def csr_and_weights(adjacency: Adjacency, transposed: bool) -> tuple[Csr, Tensor | None]:
     """A or its transpose, and the weights in its order: [E], or [H, E] with heads."""
     layout, weight = _layout(adjacency.structure, transposed), adjacency.weight
     if weight is None:
@@ -51,10 +52,14 @@ def prepare(structure: Structure) -> None:
 
 def degrees(adjacency: Adjacency) -> Tensor:
     structure, num_edges = adjacency.structure, adjacency.structure.edges.shape[1]
-    layout, weight = (None, None) if adjacency.weight is None else laid_out(adjacency, False)
+    layout, weight = (None, None) if adjacency.weight is None else csr_and_weights(adjacency, False)
     if layout is None or weight is None or num_edges == 0:
         return _measured(structure)[0][0].degree[1:].to(torch.float64)
     levels = structure.memo.remember(
         "triton rows", lambda: split_runs(layout.rows.edge_bounds.long(), num_edges, _DEGREE_RUN)
     )
     return sum_levels(weight.double()[:, None], levels)[:, 0]
+
+
+def inverse_counts(structure: Structure, dtype: torch.dtype) -> Tensor:
+    return _measured(structure)[0][0].degree[1:].clamp(min=1).to(dtype).reciprocal_()

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from graphfuse._ops.norm.kernels import Grad, Known, Norm
+from graphfuse._ops.norm.spec import Grad, Known, Norm
 
 from .apply import affine
 from .maps import backward_affine, forward_affine

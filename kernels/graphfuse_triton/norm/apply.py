@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from graphfuse._ops.dropout.kernels import NO_EPILOGUE, Epilogue
+from graphfuse._ops.dropout.spec import NO_EPILOGUE, Epilogue
 
 from ..core import runtime
 from ..core.tiles import load_rows, map_rows, store_rows

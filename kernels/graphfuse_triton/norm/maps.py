@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfuse._graph.groups import Groups
-from graphfuse._ops.norm.kernels import Norm, NormOptions
+from graphfuse._ops.norm.spec import Norm, NormOptions
 
 from ..core import runtime
 from . import summary as sums

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graphfuse._ops.dropout.kernels import NO_EPILOGUE
-from graphfuse._ops.norm.kernels import Norm
-from graphfuse._precision import compute_dtype
+from graphfuse._core.tensors import compute_dtype
+from graphfuse._ops.dropout.spec import NO_EPILOGUE
+from graphfuse._ops.norm.spec import Norm
 
 from ..core import runtime
 from ..core.tiles import load_rows

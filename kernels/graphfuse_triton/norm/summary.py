@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphfuse._graph.groups import Groups
-from graphfuse._ops.norm.kernels import Norm
+from graphfuse._ops.norm.spec import Norm
 
 from ..core import runtime
 from ..core.runs import Runs, even_runs, group_runs, locate_run

@@ -8,7 +8,7 @@ out_i = gain * (row_scale_i * sum_j A_ij col_scale_j y_j + diagonal_i y_i)
 import triton.language as tl
 from torch import Tensor
 
-from graphfuse._ops.propagate.kernels import Operator, Step
+from graphfuse._ops.propagate.spec import Operator, Step
 
 from ..core import runtime
 from ..core.config import fits_cache

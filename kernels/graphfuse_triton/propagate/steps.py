@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from graphfuse._core.tensors import rounding_adds_up
 from graphfuse._graph.groups import ONE_GROUP, Groups
-from graphfuse._ops.propagate.kernels import Operator, Result, Step
-from graphfuse._precision import rounding_adds_up
+from graphfuse._ops.propagate.spec import Operator, Result, Step
 
 from ..core import runtime
 from ..core.gather import sum_levels, sum_runs
 from ..core.runs import even_runs, group_runs
-from ..graph import laid_out
+from ..graph import csr_and_weights
 from .fused import fused_step
 
 
 def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
-    z, layout = runtime.aligned(step.z), laid_out(operator.adjacency, operator.transposed)
+    z, layout = runtime.aligned(step.z), csr_and_weights(operator.adjacency, operator.transposed)
     work = step if z is step.z else step._replace(z=z)
     return fused_step(operator, *layout, work, step.z.shape[1])
 
@@ -39,7 +39,7 @@ def _iterate(
     """
     *gains, leading = coefficients
     width, right, prescale = x.shape[1], operator.right, x.dtype != torch.float16
-    layout, weight = laid_out(operator.adjacency, operator.transposed)
+    layout, weight = csr_and_weights(operator.adjacency, operator.transposed)
     h = z = runtime.aligned(x)
     sums = None if right is None else column_sums(h, right, ONE_GROUP)[:, :width].contiguous()
     dithers = x.element_size() == 2 and rounding_adds_up(operator.gain, len(gains))

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from graphfuse._core.tensors import compute_dtype
 from graphfuse._graph.structure import Adjacency
-from graphfuse._ops.spmm.kernels import Maxima, count_heads
-from graphfuse._precision import compute_dtype
+from graphfuse._ops.spmm.spec import Maxima, count_heads
 
 from ..core.edge_dots import edge_dots
 from .traversal import Reduction, traverse

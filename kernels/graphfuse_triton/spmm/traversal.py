@@ -7,16 +7,16 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
+from graphfuse._core.tensors import compute_dtype
 from graphfuse._graph.structure import Adjacency
-from graphfuse._ops.spmm.kernels import count_heads
-from graphfuse._precision import compute_dtype
+from graphfuse._ops.spmm.spec import count_heads
 
 from ..core import runtime
 from ..core.config import MAX_SLABS, VECTOR_BYTES, padded_width
 from ..core.edge_loop import add_ways, by_way, fold
 from ..core.gather import Terms, add_pieces, add_terms, read_term
 from ..core.tiles import load_rows, store_rows
-from ..graph import laid_out
+from ..graph import csr_and_weights
 from ..graph.walk import Walk, deal, first_position, locate
 from .maxima import Candidates, Shares, add_candidates, merge_ways, read_candidate, read_share
 
@@ -142,7 +142,7 @@ def traverse(adjacency: Adjacency, transposed: bool, x: Tensor, reduction: Reduc
     out, width = x.new_empty(num_rows, x.shape[1]), x.shape[1] // heads
     if num_rows == 0:
         return out
-    layout, weight = laid_out(adjacency, transposed)
+    layout, weight = csr_and_weights(adjacency, transposed)
     padded = padded_width(width, x.element_size())
     gathered = x if reduction.peaks is None else reduction.peaks
     tile = runtime.tile_for("gather", gathered, num_columns, padded)

@@ -1,37 +1,31 @@
 """A graph for the C++ kernels: its snapshot, and layouts that are built on first use."""
 
-import struct
-from ctypes import byref, c_bool, c_char, c_char_p, c_int64, c_void_p
+from ctypes import byref, c_char, c_char_p, c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .._backends import cpp
-from . import formats
+from .._core import compat, cpp
+from .._core.tensors import empty
+from . import formats, plain
 from .structure import PASSES_BEFORE_CLUSTERING, Adjacency, Size, Structure
 
 _copy_edges = cpp.function("copy_edges", c_char_p, c_int64, c_int64, c_void_p, c_void_p)
 _find_loops = cpp.function("find_loops", c_void_p, c_int64, c_void_p)
-_are_equal = cpp.function("are_equal", c_char_p, c_char_p, *[c_int64] * 3, c_void_p)
 _build = cpp.function("build_layout", c_void_p, c_void_p, *[c_int64] * 8, c_void_p)
 _free, _count_slots = cpp.function("free_layout", c_void_p), cpp.function("layout_slots", c_void_p)
 _degrees, _arrange = cpp.kernel("degrees"), cpp.kernel("arrange_weights")
 _inverse_counts = cpp.kernel("inverse_counts")
-_EdgeCounts, _pack_strided = c_int64 * 3, struct.Struct("Pqqq").pack
-
-
-def _strided(x: Tensor) -> bytes:
-    """A vector or a matrix as a `Strided` of csrc/graph/edge_list.h."""
-    strides = x.stride()
-    return _pack_strided(x.data_ptr(), x.element_size(), strides[0], strides[-1])
+_EdgeCounts = c_int64 * 3
 
 
 def copy_edges(index: Tensor, size: Size | None) -> Structure:
+    if not compat.is_in_memory(index):
+        return plain.copy_edges(index, size)
     num_edges, counts, loops = index.shape[1], _EdgeCounts(), None
     formats.check_counts(num_edges, size)
-    edges, threads = _memory.empty(index, dtype=torch.int32), torch.get_num_threads()
-    cpp.check(_copy_edges(_strided(index), num_edges, threads, edges.data_ptr(), counts))
+    edges, threads = empty(index, dtype=torch.int32), torch.get_num_threads()
+    cpp.check(_copy_edges(cpp.strided(index), num_edges, threads, edges.data_ptr(), counts))
     num_sources, num_targets, num_loops = counts
     most_sources, most_targets = size or (formats.MAX_COUNT, formats.MAX_COUNT)
     if num_sources > most_sources or num_targets > most_targets:
@@ -43,16 +37,8 @@ def copy_edges(index: Tensor, size: Size | None) -> Structure:
     return Structure(edges, size, loops)
 
 
-def are_equal(a: Tensor, b: Tensor) -> bool:
-    """For vectors or matrices of one shape: integers, or floats of one dtype. 4 or 8 bytes."""
-    (rows, columns), out = (1, *a.shape)[-2:], c_bool()
-    threads = torch.get_num_threads()
-    cpp.check(_are_equal(_strided(a), _strided(b), rows, columns, threads, byref(out)))
-    return out.value
-
-
 class _Handle(c_void_p):
-    """Frees a layout as it dies. It is made first, so that Ctrl-C cannot come in between."""
+    """Frees a layout when it dies. It exists before the layout does, so Ctrl-C leaks nothing."""
 
     free = staticmethod(_free)  # at exit the module may be gone
 
@@ -82,8 +68,8 @@ def layout_of(
 ) -> c_char:
     """A kept layout. One that has edge ids also serves a caller that needs none.
 
-    The caller will make `passes`. Rows are clustered only once there have been enough to repay
-    that, so it must hold the layout while it uses it, and no bit may depend on the order of rows.
+    The caller will make `passes` over the graph. After enough of them, a clustered layout replaces
+    this one. So the caller must hold the layout, and no bit may depend on the order of its rows.
     """
     block_rows, cluster_rows, renumber = options
     if structure.passes[transposed] < PASSES_BEFORE_CLUSTERING:
@@ -98,7 +84,7 @@ def layout_of(
     return layout
 
 
-def laid_out(
+def layout_and_weights(
     adjacency: Adjacency,
     transposed: bool,
     options: tuple[int, ...],
@@ -113,7 +99,7 @@ def laid_out(
 
     def arrange() -> Tensor:
         heads = weight.shape[1:].numel()
-        out = _memory.empty(weight, heads * _count_slots(byref(layout)), dtype=dtype)
+        out = empty(weight, heads * _count_slots(byref(layout)), dtype=dtype)
         _arrange((0, heads), dtype, layout, weight.to(dtype), out)
         return out
 
@@ -128,14 +114,13 @@ def prepare(structure: Structure) -> None:
 
 def degrees(adjacency: Adjacency) -> Tensor:
     (_, targets, _, num_targets), weight = adjacency.structure.ends(False), adjacency.weight
-    out = _memory.empty(targets, num_targets, dtype=torch.float64)
+    out = empty(targets, num_targets, dtype=torch.float64)
     dtype = torch.float32 if weight is None else weight.dtype
     _degrees((num_targets, 0), dtype, targets, len(targets), weight, out)
     return out
 
 
 def inverse_counts(structure: Structure, dtype: torch.dtype) -> Tensor:
-    """[T]: one over each target's count of edges, or 1 if it has none."""
     edges, num_targets = structure.edges, structure.size[1]
     out = edges.new_empty(num_targets, dtype=dtype)
     _inverse_counts((num_targets, 0), dtype, edges, edges.shape[1], out)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _fork, _memory, _torch
+from .._core import compat
+from .._core.tensors import empty
 from . import formats, snapshots
-from .edges import Edges
-from .structure import Size, Structure
+from .structure import Edges, Size, Structure
 
 
 class Looped(NamedTuple):
@@ -43,14 +43,13 @@ def looped_structure(structure: Structure) -> Looped:
     return structure.memo.remember("new loops", lambda: _build_looped(structure))
 
 
-@_torch.hidden_from_checkpoints
-@_fork.on_one_thread_if_forked
+@compat.fills_a_cache
 @torch.inference_mode(False)  # autograd may have to save the result later
 def _build_looped(structure: Structure) -> Looped:
     pairs, kept, count = structure.edges, _other_than_loops(structure), min(structure.size)
     first = pairs.shape[1] if kept is None else len(kept)
     formats.check_counts(first + count, None)
-    looped = _memory.empty(pairs, 2, first + count)
+    looped = empty(pairs, 2, first + count)
     if kept is None:
         looped[:, :first] = pairs
     else:
@@ -102,8 +101,7 @@ def _rewritten(
     if (structure := _structure_of(x, edges)) is None:
         return Edges(rewrite(edges.pairs, size), None, size)
 
-    @_torch.hidden_from_checkpoints
-    @_fork.on_one_thread_if_forked
+    @compat.fills_a_cache
     def build() -> Edges | None:
         pairs = rewrite(edges.pairs, size)  # a memo that held its own structure would be a cycle
         return None if pairs is edges.pairs else _as_edges(snapshots.take_structure(pairs, size))
@@ -113,11 +111,7 @@ def _rewritten(
 
 def _structure_of(x: Tensor, edges: Edges) -> Structure | None:
     """None for edges that were not laid out, and where a trace has to record what is done."""
-    if _torch.is_traced(x) or edges.size is None:
-        return None
-    if edges.adjacency is not None:
-        return edges.adjacency.structure
-    return snapshots.structure_of(edges.pairs, edges.size)
+    return None if compat.is_traced(x) else edges.structure
 
 
 def _as_edges(structure: Structure) -> Edges:

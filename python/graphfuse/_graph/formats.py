@@ -1,15 +1,15 @@
 """Reading every accepted adjacency format as a list of edges."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _checks, _torch
-from .edges import Edges
-from .structure import Bounds, Size
+from .._core import checks, compat
+from .structure import Bounds, Edges, Size
 
 MAX_COUNT = 2**31 - 1  # ids and edge offsets are 32-bit
 _INFERRED_NODES, _INFERRED_NODES_PER_EDGE = 10_000_000, 100  # docs/limits.md states both
@@ -27,8 +27,6 @@ def read(
 
     `size` is as the caller knows it, by these `names`, for formats that give only a lower bound.
     """
-    if type(adjacency) is Tensor and adjacency.layout == torch.strided:
-        return Edges(_edge_index(adjacency))
     if is_a(adjacency, "torch_geometric", "EdgeIndex"):
         return _from_pyg_index(adjacency, size, names)
     edges = _from_other(adjacency, size)
@@ -41,7 +39,7 @@ def read_weighted(adjacency: object, weight: object, size: Bounds = (None, None)
     edges = read(adjacency, size)
     if weight is None:
         return edges
-    return Edges(edges.pairs, given_weight(weight, edges, adjacency), edges.size)
+    return edges.with_weight(given_weight(weight, edges, adjacency))
 
 
 def given_weight(
@@ -67,7 +65,7 @@ def without_unit_axis(weight: Tensor, heads: int | None = None) -> Tensor:
     return weight[:, 0] if weight.shape[1:] == (1,) else weight
 
 
-def check_weight_form(weight: Any, edges: Tensor, heads: int | None = None) -> None:
+def check_weight_form(weight: object, edges: Tensor, heads: int | None = None) -> None:
     if not isinstance(weight, Tensor) or weight.is_complex() or weight.layout != torch.strided:
         got = f"{weight.layout} {weight.dtype}" if isinstance(weight, Tensor) else type(weight)
         raise TypeError(f"edge_weight must be a dense real tensor, got {got}")
@@ -78,7 +76,7 @@ def check_weight_form(weight: Any, edges: Tensor, heads: int | None = None) -> N
             f"edge_weight must have shape [{edges.shape[1]}], one value for each edge, "
             f"{by_head}got {list(weight.shape)}"
         )
-    _checks.same_device("edge_weight", weight, "the graph", edges)
+    checks.same_device("edge_weight", weight, "the graph", edges)
 
 
 def unless_ones(weight: Tensor | None) -> Tensor | None:
@@ -140,7 +138,7 @@ def check_ids(
     ends = {"node": edges}
     if size is not None and size[0] != size[1]:
         ends = {"source": edges[0], "target": edges[1]}
-    found = _torch.read_all([*(limit for ids in ends.values() for limit in ids.aminmax()), *also])
+    found = compat.read_all([*(limit for ids in ends.values() for limit in ids.aminmax()), *also])
     for i, name in enumerate(ends):
         low, high = found[2 * i : 2 * i + 2]
         if low < 0:
@@ -160,12 +158,12 @@ def check_ids(
     return size, found[2 * len(ends) :]
 
 
-def is_a(value: Any, module: str, name: str) -> bool:
+def is_a(value: object, module: str, name: str) -> bool:
     """isinstance without the import: nobody holds an object of a library that is not loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_scipy(value: Any) -> bool:
+def is_scipy(value: object) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
 
 
@@ -184,14 +182,16 @@ def _from_other(adjacency: Any, size: Bounds) -> Edges:
     if isinstance(adjacency, Tensor) and adjacency.layout != torch.strided:
         return _from_torch_sparse(adjacency)
     if isinstance(adjacency, (Tensor, np.ndarray)):
-        return Edges(_edge_index(as_tensor(adjacency)))
+        return Edges(checks.edge_index(as_tensor(adjacency)))
     is_pair = isinstance(adjacency, (tuple, list)) and len(adjacency) == 2
     if is_pair and all(isinstance(ids, (Tensor, np.ndarray)) for ids in adjacency):
         sources, targets = map(as_tensor, adjacency)
         if sources.dim() != 1 or sources.shape != targets.shape:
             shapes = f"{list(sources.shape)} and {list(targets.shape)}"
             raise ValueError(f"a (source, target) pair must be two vectors [E], got {shapes}")
-        return Edges(torch.stack([_edge_index(ids.expand(2, -1))[0] for ids in (sources, targets)]))
+        return Edges(
+            torch.stack([checks.edge_index(ids.expand(2, -1))[0] for ids in (sources, targets)])
+        )
     if is_a(adjacency, "torch_geometric.data", "Data"):
         return _from_data(adjacency, size)
     if is_a(adjacency, "torch_sparse", "SparseTensor"):
@@ -223,34 +223,9 @@ def as_tensor(array: Any) -> Tensor:
     return torch.from_numpy(np.require(array, requirements=["C", "W"])) if is_numpy else array
 
 
-def _edge_index(edges: Tensor) -> Tensor:
-    if edges.dtype not in _checks.INDEX_DTYPES:
-        raise TypeError(
-            f"edge_index must be int32 or int64, got {edges.dtype}; convert ids with .long(), "
-            "or a dense matrix with .to_sparse()"
-        )
-    if edges.dim() != 2 or edges.shape[0] != 2:
-        hint = _shape_hint(edges.shape)
-        raise ValueError(f"edge_index must have shape [2, E], got {list(edges.shape)}; {hint}")
-    return edges
-
-
-def _shape_hint(shape: torch.Size) -> str:
-    if len(shape) == 3 and 2 in shape[1:]:
-        return (
-            "that is a batch of graphs. Join them into one by offsetting each graph's ids, as "
-            "PyG's Batch does, or pass one [2, E] graph with features of shape [B, N, D]"
-        )
-    if len(shape) == 2 and shape[1] == 2:
-        return "transpose a list of pairs with .t()"
-    if len(shape) == 2 and shape[0] == shape[1]:
-        return "convert a dense matrix with .to_sparse()"
-    return "row 0 holds the sources, and row 1 the targets"
-
-
 def _from_pyg_index(edge_index: Any, size: Bounds, names: tuple[str, str] | None) -> Edges:
     # Its sizes are only lower bounds: PyG fills in each on demand, from the largest id it sees.
-    edges, (S, T) = _edge_index(edge_index.as_tensor()), edge_index.sparse_size()
+    edges, (S, T) = checks.edge_index(edge_index.as_tensor()), edge_index.sparse_size()
     if names is not None:
         if (
             size[0] is not None
@@ -283,7 +258,7 @@ def _from_data(data: Any, size: Bounds) -> Edges:
     return found._replace(size=(holder.num_nodes,) * 2) if is_stated and is_square else found
 
 
-def _size(shape: Any) -> Size:
+def _size(shape: Sequence[int]) -> Size:
     if len(shape) != 2:
         raise ValueError(f"an adjacency matrix must have two dimensions, got shape {list(shape)}")
     if max(shape) > MAX_COUNT:
@@ -298,7 +273,7 @@ def _from_torch_sparse(matrix: Tensor) -> Edges:
     elif matrix.layout == torch.sparse_csc:
         edges = _expand(matrix.ccol_indices(), matrix.row_indices(), size[0])
     elif matrix.layout == torch.sparse_coo and matrix.sparse_dim() == 2:
-        edges = _torch.stored_indices(matrix).flip(0)
+        edges = compat.stored_indices(matrix).flip(0)
         return Edges(edges, _coo_values(matrix, edges, size), size)
     else:
         raise TypeError(f"a torch matrix must be plain COO, CSR or CSC, got {matrix.layout}")
@@ -308,13 +283,13 @@ def _from_torch_sparse(matrix: Tensor) -> Edges:
 def _coo_values(matrix: Tensor, edges: Tensor, size: Size) -> Tensor:
     """In the stored order, although only a coalesced matrix has differentiable values."""
     if matrix.is_coalesced() or not matrix.requires_grad:
-        return matrix.values() if matrix.requires_grad else _torch.stored_values(matrix)
+        return matrix.values() if matrix.requires_grad else compat.stored_values(matrix)
     check_ids(edges, size)  # coalescing trusts the ids
     _, entry, copies = (edges[1] * size[0] + edges[0]).unique(
         return_inverse=True, return_counts=True
     )
     merged = matrix.coalesce().values()
-    return _torch.stored_values(matrix) + ((merged - merged.detach()) / copies)[entry]
+    return compat.stored_values(matrix) + ((merged - merged.detach()) / copies)[entry]
 
 
 def _expand(offsets: Tensor, minor: Tensor, lines: int) -> Tensor:

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .. import _backends, _checks, _fork, _fx, _torch
-from .._public import check_format, public
+from .._core import backends, checks, compat
+from .._core.public import check_format, leaf, public
 from . import formats, snapshots
-from .edges import Edges
 from .normalization import normalize
 from .options import Normalization, Options, SelfLoops
-from .structure import Adjacency, Size, Structure
+from .structure import Adjacency, Edges, Size, Structure
 
 _FORMAT_VERSION = 2  # in which num_nodes may be a pair
 
@@ -44,7 +43,7 @@ class Graph:
     (4, 2)
     """
 
-    @_fork.on_one_thread_if_forked
+    @compat.on_one_thread_if_forked
     def __init__(
         self,
         adjacency: object,
@@ -79,15 +78,15 @@ class Graph:
         self._stored: Tensor | None = None  # see `__setstate__`
 
         size = given or stated
-        if size is None and not torch.compiler.is_compiling() and _torch.values_are_hidden():
+        if size is None and not torch.compiler.is_compiling() and compat.values_are_hidden():
             size, _ = formats.check_ids(edges, None)
-        if size is not None and _torch.values_are_hidden():  # the op that gets them checks them
+        if size is not None and compat.values_are_hidden():  # the op that gets them checks them
             self._edges, self._size = edges.clone(), size
             self._weight = None if weight is None else weight.clone()
         else:
             self._take_snapshot(edges, weight, size)
 
-    @_torch.untraced
+    @compat.untraced
     def _take_snapshot(self, edges: Tensor, weight: Tensor | None, size: Size | None) -> None:
         structure = snapshots.take_structure(edges, size and (int(size[0]), int(size[1])))
         self._edges, self._size = structure.edges, structure.size
@@ -96,20 +95,20 @@ class Graph:
             self._options = self._options._replace(has_every_loop=num_looped == self.num_sources)
         self._set_weight(structure, formats.unless_ones(weight), wait=True)
 
-    @_fork.on_one_thread_if_forked
+    @compat.on_one_thread_if_forked
     def _set_weight(self, structure: Structure, weight: Tensor | None, *, wait: bool) -> None:
         self._adjacency, self._weight = snapshots.take_weight(structure, weight)
-        # Now, to refuse bad weights and to spare a device the work later. A CPU may never need it.
+        # Normalising now refuses bad weights, and spares a GPU the work later.
         if self.num_sources == self.num_targets and (weight is not None or not self._edges.is_cpu):
-            backend = _backends.builder_for(self.device)
+            backend = backends.builder_for(self.device)
             normalize(backend, self._adjacency, self._options.rule(), torch.float32, wait=wait)
 
     def _as_edges(self) -> Edges:
-        if self._held is not None:
-            weight = formats.without_unit_axis(self._held).to(self._edges.device)
-            return Edges(self._edges, weight, self._size)
         adjacency = None if torch.compiler.is_compiling() else self._adjacency
-        return Edges(self._edges, self._weight, self._size, adjacency)
+        edges = Edges(self._edges, self._weight, self._size, adjacency)
+        if self._held is None:
+            return edges
+        return edges.with_weight(formats.without_unit_axis(self._held).to(self._edges.device))
 
     def _copy(self) -> Graph:
         graph = Graph.__new__(Graph)
@@ -148,7 +147,7 @@ class Graph:
     def self_loops(self) -> bool:
         return self._options.rule().loops != "none"
 
-    @_fx.leaf
+    @leaf
     def with_weights(self, edge_weight: Tensor) -> Graph:
         """The same structure and layout with other weights [E], in the original edge order.
 
@@ -159,15 +158,15 @@ class Graph:
             graph._take_snapshot(self._stored, None, self._size)
         formats.check_weight_form(weight := formats.without_unit_axis(edge_weight), graph._edges)
         graph._weight, graph._held, graph._is_weighted, graph._stored = None, None, True, None
-        if _torch.values_are_hidden() or graph._adjacency is None:
+        if compat.values_are_hidden() or graph._adjacency is None:
             graph._weight = weight.clone()
-        elif _torch.may_be_optimized(edge_weight):
+        elif compat.may_be_optimized(edge_weight):
             graph._held = edge_weight
         else:
             graph._set_weight(graph._adjacency.structure, weight, wait=False)
         return graph
 
-    @_fork.on_one_thread_if_forked
+    @compat.on_one_thread_if_forked
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Graph:
         """This graph on `device`: itself, if it is there already. Laying it out always blocks."""
         if (edges := self._edges.to(torch.device(device))) is self._edges:
@@ -203,7 +202,7 @@ class Graph:
         check_format("Graph", state["version"], _FORMAT_VERSION)
         weight, unset = state["edge_weight"], state.get("unset")
         names = {"num_nodes", "normalization", "self_loops"}.difference(unset or ())
-        is_held = weight is not None and _torch.may_be_optimized(weight)
+        is_held = weight is not None and compat.may_be_optimized(weight)
         options = {name: state[name] for name in names}
         Graph.__init__(self, state["edge_index"], None if is_held else weight, **options)
         self._held = weight if is_held else None
@@ -222,11 +221,11 @@ class Graph:
         )
 
 
-def _checked_size(num_nodes: object) -> Size:
+def _checked_size(num_nodes: Any) -> Size:
     sources = targets = num_nodes
     if isinstance(num_nodes, (tuple, list)) and len(num_nodes) == 2:
         sources, targets = num_nodes
-    return _checks.count("num_nodes", sources), _checks.count("num_nodes", targets)
+    return checks.count("num_nodes", sources), checks.count("num_nodes", targets)
 
 
 def _for_a_process(graph: Graph) -> tuple[Callable[..., Graph], tuple[bytes, dict[str, object]]]:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .. import _axes, _checks, _torch
+from .._core import checks, compat
 from .memo import Memo, memo_for
 
 
@@ -25,23 +25,23 @@ _FEW_GRAPHS = 256  # tables of this many rows cost less than a sort
 def graphs_of(x: Tensor, batch: Tensor | None, batch_size: int | None) -> tuple[Tensor | None, int]:
     """`batch` and `batch_size` for the ops, whose tables have a row for each id.
 
-    So ids that may far outnumber the nodes give way to their ranks, which need no wait for a GPU.
+    Ids that may far outnumber the nodes are replaced by their ranks. That needs no wait for a GPU.
     """
     if batch is None:
         return None, 1
     _check_form(x, batch)
     num_nodes = x.shape[-2]
     if batch_size is not None:
-        batch_size = _checks.count("batch_size", batch_size)
-    elif torch.compiler.is_compiling() or torch.jit.is_tracing():  # the ids cannot be read
+        batch_size = checks.count("batch_size", batch_size)
+    elif compat.is_recorded():  # the ids cannot be read
         return _ranks(batch).where(batch >= 0, -1), num_nodes
     else:
         batch_size = max(int(batch.max()) + 1, 1) if num_nodes else 0
-    if not _torch.surely(batch_size > _FEW_GRAPHS) or _torch.surely(batch_size <= num_nodes):
+    if not compat.surely(batch_size > _FEW_GRAPHS) or compat.surely(batch_size <= num_nodes):
         return batch, batch_size
     is_valid = (batch >= 0) & (batch <= min(batch_size - 1, torch.iinfo(batch.dtype).max))
-    if not _torch.is_traced(batch):
-        _checks.require(is_valid, _outside(batch_size))
+    if not compat.is_traced(batch):
+        checks.require(is_valid, _outside(batch_size))
     return _ranks(batch).where(is_valid, -1), num_nodes
 
 
@@ -59,15 +59,15 @@ def _outside(batch_size: int) -> str:
 
 
 def _check_form(x: Tensor, batch: Tensor) -> None:
-    if not isinstance(batch, Tensor) or batch.dtype not in _checks.INDEX_DTYPES:
+    if not isinstance(batch, Tensor) or batch.dtype not in checks.INDEX_DTYPES:
         got = batch.dtype if isinstance(batch, Tensor) else type(batch).__name__
         raise TypeError(f"batch must be an int32 or int64 tensor, got {got}")
     if batch.shape != (x.shape[-2],):
         raise ValueError(
             f"batch must have one id for each of the {x.shape[-2]} nodes, "
-            f"got shape {list(batch.shape)}" + (f"; {_axes.advice(x)}" if x.dim() > 2 else "")
+            f"got shape {list(batch.shape)}" + (f"; {checks.axis_advice(x)}" if x.dim() > 2 else "")
         )
-    _checks.same_device("batch", batch, "the features", x)
+    checks.same_device("batch", batch, "the features", x)
 
 
 def groups_of(x: Tensor, batch: Tensor | None, batch_size: int) -> Groups:
@@ -81,9 +81,9 @@ def groups_of(x: Tensor, batch: Tensor | None, batch_size: int) -> Groups:
         return Groups(torch.arange(copies * num_nodes, device=x.device) // num_nodes, copies)
 
     _check_form(x, batch)
-    _checks.count("batch_size", batch_size)
+    checks.count("batch_size", batch_size)
     ids = batch.clamp(0, max(batch_size - 1, 0)).long()  # safe even before a device assertion
-    _checks.require((ids == batch) & (batch_size > 0), _outside(batch_size))
+    checks.require((ids == batch) & (batch_size > 0), _outside(batch_size))
     if copies > 1:
         ids = (torch.arange(copies, device=x.device)[:, None] * batch_size + ids).flatten()
     return Groups(ids.contiguous(), copies * batch_size)

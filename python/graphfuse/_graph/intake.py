@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _checks, _fork, _torch
+from .._core import backends, checks, compat
 from . import cache, formats
-from .edges import Edges
 from .graph import Graph
 from .options import UNSET, Options
-from .structure import Bounds
+from .structure import Bounds, Edges
 
 
 class Need(NamedTuple):
@@ -42,48 +41,60 @@ def batch_of(graph: object) -> formats.Batch | None:
     return None if isinstance(graph, Tensor) else formats.batch_of(graph)
 
 
-def as_given(x: Tensor, graph: object, need: Need, weight: object = None) -> Edges:
-    """The edges of `graph`, checked against the features x in all but their values."""
-    if isinstance(graph, Graph):
+def edges_for(
+    x: Tensor, graph: object, need: Need, weight: object = None, reverse: bool = False
+) -> Edges:
+    """The edges of `graph` for a call on the features x, with their layout.
+
+    `weight` is for a graph that has none. `reverse` turns a raw graph round.
+    """
+    if backends.is_reference():  # which shares no layout and no cache with the kernels
+        return _checked(as_given(x, graph, need, weight, reverse), need)
+    if isinstance(graph, Graph) or (torch.compiler.is_compiling() and _has_dense_edges(graph)):
+        return as_given(x, graph, need, weight, reverse)
+    return _cached(x, graph, need, weight, reverse)
+
+
+def as_given(
+    x: Tensor, graph: object, need: Need, weight: object = None, reverse: bool = False
+) -> Edges:
+    """`edges_for` without the cache. A raw graph is checked in all but its values."""
+    if type(graph) is Tensor and graph.layout == torch.strided:
+        edges = Edges(checks.edge_index(graph))
+    elif isinstance(graph, Graph):
         edges = graph._as_edges()
     else:
         edges = formats.read(graph, need.default_size(), need.names)
     edges = _fitted(x, edges, need)
-    if weight is None:
-        return edges
-    heads = x.shape[1] if x.dim() == 3 and need.names else None
-    return Edges(edges.pairs, formats.given_weight(weight, edges, graph, heads), edges.size)
-
-
-def laid_out(
-    x: Tensor, graph: object, need: Need, weight: object = None, reverse: bool = False
-) -> Edges:
-    """`as_given`, with a raw graph swapped for its snapshot. `reverse` turns a raw one round."""
-    if isinstance(graph, Graph) or (torch.compiler.is_compiling() and _has_dense_edges(graph)):
-        return turned(as_given(x, graph, need, weight), reverse)
-    return _cached(x, graph, need, weight, reverse)
-
-
-def turned(edges: Edges, reverse: bool) -> Edges:
+    if weight is not None:
+        heads = x.shape[1] if x.dim() == 3 and need.names else None
+        edges = edges.with_weight(formats.given_weight(weight, edges, graph, heads))
     return Edges(edges.pairs.flip(0), edges.weight, edges.size) if reverse else edges
 
 
-@_torch.untraced  # only an edge_index can be traced; other formats need a Graph built outside
-@_torch.hidden_from_checkpoints
-@_fork.on_one_thread_if_forked
+def _checked(edges: Edges, need: Need) -> Edges:
+    if compat.is_recorded():
+        return edges
+    size = edges.size or formats.settled_size(edges.pairs, need.default_size())
+    return Edges(edges.pairs, edges.weight, formats.check_ids(edges.pairs, size)[0])
+
+
+@compat.untraced  # only an edge_index can be traced; other formats need a Graph built outside
+@compat.fills_a_cache
 def _cached(x: Tensor, graph: object, need: Need, weight: object, reverse: bool) -> Edges:
-    if _torch.is_traced(x):
-        return turned(as_given(x, graph, need, weight), reverse)
+    if compat.is_traced(x):
+        return as_given(x, graph, need, weight, reverse)
     owner = _owner_of(graph)
-    is_whole = weight is None and not reverse and owner is graph
-    if is_whole and (found := cache.recall_matrix(graph)):
+    is_index = isinstance(graph, Tensor) and graph.layout == torch.strided
+    may_be_matrix = weight is None and not reverse and owner is graph and not is_index
+    if may_be_matrix and (found := cache.recall_matrix(graph)):
         return _fitted(x, found, need)
     pairs, values, size, *_ = as_given(x, graph, need, weight)
     # A matrix has values even when it has no weights.
-    values = formats.unless_ones(values) if is_whole else values
+    values = formats.unless_ones(values) if may_be_matrix else values
     found = cache.lookup(owner, pairs, values, size or need.default_size(), reverse)
-    if is_whole and found.adjacency:
-        cache.remember_matrix(graph, found.adjacency)
+    if may_be_matrix:
+        cache.remember_matrix(graph, found)
     return found
 
 
@@ -106,7 +117,7 @@ def _fitted(x: Tensor, edges: Edges, need: Need) -> Edges:
         S, T = need.default_size()
         edges = edges if S is None or T is None else Edges(edges.pairs, edges.weight, (S, T))
     elif need.names is None:
-        if formats.side(size) != need.num_sources:
+        if size != (need.num_sources,) * 2 and formats.side(size) != need.num_sources:
             raise ValueError(
                 f"the features have {need.num_sources} rows, but the graph has num_nodes = "
                 f"{size[0]}; if the last nodes are isolated, build the Graph with num_nodes="
@@ -120,5 +131,5 @@ def _fitted(x: Tensor, edges: Edges, need: Need) -> Edges:
         raise ValueError(
             f"{need.names[1]} is {need.num_targets}, but the graph has {size[1]} targets"
         )
-    _checks.same_device("the graph", edges.pairs, "the feature tensor", x)
+    checks.same_device("the graph", edges.pairs, "the feature tensor", x)
     return edges

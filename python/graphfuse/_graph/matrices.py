@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .._core import compat
 from . import formats
 from .structure import Size
 
@@ -43,6 +43,6 @@ def _of_torch(matrix: Tensor) -> dict[str, Tensor]:
     elif matrix.layout == torch.sparse_csc:
         arrays = {"offsets": matrix.ccol_indices(), "rows": matrix.row_indices()}
     else:
-        rows, columns = _torch.stored_indices(matrix)
-        return {"rows": rows, "columns": columns, "values": _torch.stored_values(matrix)}
+        rows, columns = compat.stored_indices(matrix)
+        return {"rows": rows, "columns": columns, "values": compat.stored_values(matrix)}
     return {**arrays, "values": matrix.values()}

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels import graph_kernels
 from .memo import Memo, memo_for
 from .options import Rule
-from .structure import Adjacency, Structure
+from .structure import Adjacency, Structure, graph_kernels
 
 _UNNORMALIZED = {"missing": "normalization=None", "none": "normalization=None, or normalize=False"}
 
@@ -37,7 +36,7 @@ def normalize(
         adjacency = Adjacency(structure, *parts)
 
     def build() -> tuple[Tensor, ...]:
-        degree = graph_kernels(backend).degrees(adjacency)
+        degree = graph_kernels[backend].degrees(adjacency)
         return scales(adjacency, degree, rule, dtype, wait=wait).unbind()
 
     return Normalized(adjacency, rule.normalization, kept, *memo.remember((rule, dtype), build))

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from .._precision import total_dtype
-from .structure import Adjacency, Structure, count_passes
+from .._core import compat
+from .._core.tensors import empty, total_dtype
+from . import formats
+from .structure import Adjacency, Size, Structure, count_passes
 
 _PIECE = 256  # neighbours summed in one run: a hub summed in one would drift in float32
 
@@ -70,3 +72,16 @@ def degrees(adjacency: Adjacency) -> Tensor:
     edges, (num_sources, _) = adjacency.structure.edges, adjacency.structure.size
     ones = edges.new_ones(num_sources, 1, dtype=total_dtype(edges.device))
     return multiply(adjacency, False, ones)[:, 0]
+
+
+def copy_edges(index: Tensor, size: Size | None) -> Structure:
+    formats.check_counts(index.shape[1], size)
+    is_loop = index[0] == index[1]
+    size, (num_loops,) = formats.check_ids(index, size, is_loop.count_nonzero())
+    edges = empty(index, dtype=torch.int32).copy_(index)
+    has_loops = num_loops and size[0] == size[1]
+    return Structure(edges, size, compat.true_positions(is_loop, num_loops) if has_loops else None)
+
+
+def inverse_counts(structure: Structure, dtype: torch.dtype) -> Tensor:
+    return degrees(Adjacency.of(structure)).to(dtype).clamp_min_(1).reciprocal_()

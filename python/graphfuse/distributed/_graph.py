@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _backends, _checks
+from .._core import backends, checks
+from .._core.public import public
+from .._core.ranks import Ranks
+from .._core.tensors import compute_dtype
 from .._graph import formats
-from .._graph.edges import Edges
 from .._graph.options import Normalization, Options, SelfLoops
-from .._ops.norm.kernels import NormOptions
-from .._ops.propagate import calls
-from .._ops.propagate.schedule import Schedule
-from .._ops.spmm import ops as spmm_ops
-from .._precision import compute_dtype
-from .._public import public
+from .._graph.structure import Edges
+from .._ops.across_ranks import Iteration, NormGroup, Sharded, with_phantom
+from .._ops.norm.spec import NormOptions
+from .._ops.propagate.op import iteration
+from .._ops.propagate.spec import Schedule
+from .._ops.spmm import op as spmm_op
 from . import _partition
-from ._norm import NormGroup, with_phantom
 from ._propagate import sharded_recurrence
-from ._ranks import Ranks
 from ._shard import Shard
 from ._spmm import ShardAggregation
 
 
 @public("graphfuse.distributed")
-class ShardedGraph(calls.Sharded):
+class ShardedGraph(Sharded):
     """A graph spread over ranks, to pass in place of a Graph with this rank's rows as features.
 
     Every rank of the group builds it, and later calls it, at the same point. Each owns a range of
@@ -54,7 +54,7 @@ class ShardedGraph(calls.Sharded):
     @torch.compiler.disable
     def __init__(
         self,
-        adjacency: Any,
+        adjacency: object,
         edge_weight: Tensor | None = None,
         *,
         num_nodes: int | None = None,
@@ -139,35 +139,49 @@ class ShardedGraph(calls.Sharded):
     def self_loops(self) -> bool:
         return self._shard.rule.loops != "none"
 
+    def _check_options(
+        self, edge_weight: Tensor | None, normalization: Normalization = ..., loops: SelfLoops = ...
+    ) -> None:
+        if edge_weight is not None:
+            raise ValueError("edge_weight was given beside a ShardedGraph; build the graph with it")
+        for name, asked in (("normalization", normalization), ("self_loops", loops)):
+            if asked is not ... and asked != getattr(self, name):
+                raise ValueError(
+                    f"got {name}={asked!r}, but a ShardedGraph keeps its own, "
+                    f"{getattr(self, name)!r}; build the graph with {name}={asked!r}"
+                )
+
     @torch.compiler.disable
-    def _runner(
+    def _iteration(
         self,
         z: Tensor,
         h: Tensor | None,
         schedule: Schedule,
         batch: Tensor | None,
         every_step: NormOptions | None,
-    ) -> calls.Run:
-        """`calls.runner` on this rank's rows."""
+    ) -> Iteration:
+        """`iteration` on this rank's rows."""
         shard, dtype = self._shard, compute_dtype(z.dtype)
         # Ranks that disagree would wait for each other, or read one another's rows as garbage.
         with shard.ranks.together(self.device) as settings:
             self._check_call(z, schedule, batch)
-            view = Edges(shard.inner.structure.edges, rule=shard.rule)
-            iterate = calls.runner(z, view, schedule, None, 1, every_step)
             recurrence = sharded_recurrence(shard, schedule, every_step, self.num_nodes, dtype)
+            inner = Edges(shard.inner.structure.edges, rule=shard.rule)
+            iterate = iteration(z, inner, schedule, None, 1, every_step, bound=recurrence)
             settings.update(_facts(z, z.requires_grad or (h is not None and h.requires_grad)))
             settings.update({"K": recurrence.steps, **schedule._asdict()}, every_step=every_step)
 
         @torch.compiler.disable
         def run(z: Tensor, h: Tensor | None, eps: float | None) -> tuple[Tensor, None]:
             inputs = with_phantom(z), None if h is None else with_phantom(h)
-            return iterate(*inputs, None, binding=recurrence)[0][: len(z)], None
+            return iterate(*inputs, None)[0][: len(z)], None
 
         return run
 
     @torch.compiler.disable
-    def _spmm(self, x: Tensor, reduce: str, edge_weight: Any, num_targets: Any) -> Tensor:
+    def _spmm(
+        self, x: Tensor, reduce: str, edge_weight: Tensor | None, num_targets: int | None
+    ) -> Tensor:
         """`spmm` on this rank's rows, [n, D]."""
         shard = self._shard
         with shard.ranks.together(self.device) as settings:
@@ -176,17 +190,15 @@ class ShardedGraph(calls.Sharded):
                 raise ValueError(f"a ShardedGraph takes reduce='sum' or 'mean', got {reduce!r}")
             is_rw = reduce == "mean" and not self._is_weighted
             self._options.check_unused("spmm", "rw" if is_rw else None)
-            if edge_weight is not None:
-                raise ValueError(
-                    "edge_weight was given beside a ShardedGraph; build the graph with it"
-                )
+            self._check_options(edge_weight)
             if num_targets not in (None, len(x)):
                 raise ValueError(f"num_targets is {num_targets}, but this rank owns {len(x)} nodes")
-            backend = _backends.name_for(self.device)
+            backend = backends.name_for(self.device)
             binding = ShardAggregation(backend, shard, reduce, x.dtype)
             settings.update(_facts(x, x.requires_grad), reduce=reduce)
-        problem = (None, shard.inner.structure.edges, reduce, backend)
-        return spmm_ops.spmm(with_phantom(x), None, False, *problem, binding=binding)[0][: len(x)]
+        edges = shard.inner.structure.edges
+        args = spmm_op.Arguments(with_phantom(x), None, False, None, edges, reduce, backend)
+        return spmm_op.spmm(args, None, binding)[0][: len(x)]
 
     def _check_features(self, z: Tensor) -> None:
         if z.shape[-2] != self._shard.num_rows:
@@ -194,16 +206,17 @@ class ShardedGraph(calls.Sharded):
                 f"the features have {z.shape[-2]} rows, but this rank owns {self._shard.num_rows} "
                 "nodes of the ShardedGraph; pass the rows in graph.own_nodes"
             )
-        _checks.same_device("the graph", self._shard.shared_rows, "the feature tensor", z)
+        checks.same_device("the graph", self._shard.shared_rows, "the feature tensor", z)
 
     def _check_call(self, z: Tensor, schedule: Schedule, batch: Tensor | None) -> None:
         self._check_features(z)
+        schedule.check_normalization(self.normalization)
         if batch is not None:
             raise ValueError("batch is not supported with a ShardedGraph, which is one graph")
         if schedule.dropout:
             raise ValueError("dropout of edges is not supported with a ShardedGraph; use dropout=0")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedGraph:
+    def __deepcopy__(self, memo: object) -> ShardedGraph:
         return self  # it never changes
 
     def __reduce__(self) -> NoReturn:
@@ -223,7 +236,7 @@ class ShardedGraph(calls.Sharded):
         )
 
 
-def _facts(z: Tensor, needs_gradient: bool) -> dict[str, Any]:
+def _facts(z: Tensor, needs_gradient: bool) -> dict[str, object]:
     """What all ranks' features must have in common."""
     return {
         "the features' shape, rows aside,": [*z.shape[:-2], z.shape[-1]],
@@ -236,7 +249,7 @@ def _stated_num_nodes(
     given: int | None, in_format: int | None, boundaries: Sequence[int] | None
 ) -> int | None:
     claims = {
-        "num_nodes": None if given is None else _checks.count("num_nodes", given),
+        "num_nodes": None if given is None else checks.count("num_nodes", given),
         "the adjacency": in_format,
         "the last of boundaries": None if boundaries is None else boundaries[-1],
     }

@@ -1,24 +1,23 @@
 """Which rank owns which nodes, and moving each edge to the owner of its target."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _checks
-from ._ranks import Ranks
+from .._core import checks
+from .._core.ranks import Ranks
 
 _HASHED_EDGES = 1 << 22  # at a time, which bounds the temporaries
 _MULTIPLIER = 0x2545F4914F6CDD1D
 
 
-def checked_boundaries(boundaries: Any, num_ranks: int) -> tuple[int, ...]:
+def checked_boundaries(boundaries: Sequence[int] | Tensor, num_ranks: int) -> tuple[int, ...]:
     if hasattr(boundaries, "tolist"):
         boundaries = boundaries.tolist()
     if not isinstance(boundaries, Sequence):
         raise TypeError(f"boundaries must be a sequence of integers, got {boundaries!r}")
-    checked = tuple(_checks.count("each of boundaries", value) for value in boundaries)
+    checked = tuple(checks.count("each of boundaries", value) for value in boundaries)
     if len(checked) != num_ranks + 1 or checked[0] != 0 or list(checked) != sorted(checked):
         raise ValueError(
             f"boundaries must be {num_ranks + 1} node ids for {num_ranks} ranks, from 0 to "

@@ -1,18 +1,17 @@
 """Propagation on one rank's rows, with kernels that reach the others."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from .. import _backends
+from .._core import backends
+from .._core.tensors import empty
 from .._graph.groups import Groups
-from .._memory import empty
-from .._ops.norm.kernels import NormOptions, norm_kernels
-from .._ops.propagate.kernels import Operator, Step, propagate_kernels
+from .._ops.across_ranks import NormAcrossRanks
+from .._ops.norm.spec import NormOptions, norm_kernels
 from .._ops.propagate.recurrence import Recurrence
-from .._ops.propagate.schedule import Schedule
-from ._norm import NormAcrossRanks
+from .._ops.propagate.spec import Operator, Schedule, Step, propagate_kernels
 from ._shard import Shard
 
 # A halo can be many times a rank's own rows, so it travels in slabs of columns. A slab is large
@@ -34,11 +33,11 @@ class ShardKernels:
     """
 
     def __init__(self, backend: str, shard: Shard) -> None:
-        self._local, self._shard = propagate_kernels(backend), shard
-        self.norm = NormAcrossRanks(norm_kernels(backend), shard.ranks, shard.num_rows == 0)
+        self._local, self._shard = propagate_kernels[backend], shard
+        self.norm = NormAcrossRanks(norm_kernels[backend], shard.ranks, shard.num_rows == 0)
         self.edge_dots = self._local.edge_dots
 
-    def plan(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def plan(self, *_: object, **__: object) -> NoReturn:
         raise AssertionError("rows are exchanged between steps, so no one call can take them all")
 
     def column_sums(
@@ -86,7 +85,7 @@ def sharded_recurrence(
             "repulsion = beta * N must not exceed the smallest positive degree, "
             f"{1 / largest:.6g}, or the iteration diverges; lower it, or scale edge_weight up"
         )
-    backend = _backends.name_for(shard.device)
+    backend = backends.name_for(shard.device)
     recurrence = Recurrence(backend, shard.matrix(dtype), schedule, every_step, max(size, 1))
     recurrence.kernels = kernels = ShardKernels(backend, shard)
     recurrence.norm_kernels = kernels.norm

@@ -9,16 +9,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _backends
+from .._core import backends
+from .._core.ranks import Ranks
 from .._graph import snapshots
-from .._graph.kernels import graph_kernels
 from .._graph.memo import memo_for
 from .._graph.normalization import Normalized, scales
 from .._graph.options import Rule
-from .._graph.structure import Adjacency
-from .._ops.propagate.kernels import Operator
+from .._graph.structure import Adjacency, graph_kernels
+from .._ops.propagate.spec import Operator
 from ._partition import count_by_owner
-from ._ranks import Ranks
 
 
 class Shard:
@@ -38,7 +37,7 @@ class Shard:
         self._memo = memo_for(index)
         with ranks.together():
             halo = self._split(index, weight, start, stop)
-            degrees = graph_kernels(_backends.name_for(self.device)).degrees
+            degrees = graph_kernels[backends.name_for(self.device)].degrees
             degree = degrees(self.inner) + degrees(self.crossing)
             self._scales = scales(self.inner, degree, rule, degree.dtype, wait=True)
         self.num_halo = len(halo)

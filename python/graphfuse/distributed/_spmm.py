@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._ops.spmm.aggregation import Aggregation, inverse_counts
-from .._precision import compute_dtype
+from .._core.tensors import compute_dtype
+from .._graph.structure import Adjacency, graph_kernels
+from .._ops.spmm.op import Aggregation
 from ._propagate import slab_width
 from ._shard import Shard
 
@@ -18,8 +19,9 @@ class ShardAggregation(Aggregation):
         super().__init__(backend, shard.inner, "sum", dtype)
         self._shard, self._dtype = shard, compute_dtype(dtype)
         if reduce == "mean":
-            structures = shard.inner.structure, shard.crossing.structure
-            self.scale = inverse_counts(backend, self._dtype, *structures)
+            degrees = graph_kernels[backend].degrees
+            counts = [degrees(Adjacency.of(one.structure)) for one in (shard.inner, shard.crossing)]
+            self.scale = (counts[0] + counts[1]).to(self._dtype).clamp_min_(1).reciprocal_()
 
     def add_up(self, x: Tensor, transposed: bool) -> Tensor:
         shard, wide = self._shard, x.to(self._dtype)

@@ -7,9 +7,22 @@ refused, but GCN and GCNStar take the Graph's. A batch of graphs is normalised g
 PairNorm, GraphNorm and DiffGroupNorm need PyG.
 """
 
+from ._attention import Attention as Attention  # pickles name it here
+from ._base import NodeClassifier
 from ._decoupled import APPNP, GCNPlus
 from ._features import SparseFeatures
+from ._features import _Rows as _Rows  # likewise
 from ._norms import NORMS
 from ._stacked import GCN, GATv2, GCNStar, GraphSAGE
 
-__all__ = ["APPNP", "GCN", "NORMS", "GATv2", "GCNPlus", "GCNStar", "GraphSAGE", "SparseFeatures"]
+__all__ = [
+    "APPNP",
+    "GCN",
+    "NORMS",
+    "GATv2",
+    "GCNPlus",
+    "GCNStar",
+    "GraphSAGE",
+    "NodeClassifier",
+    "SparseFeatures",
+]

@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .._core.public import public
 from .._graph import intake
-from .._ops.attention.functions import attend
-from .._ops.attention.kernels import Inputs
+from .._ops.attention.api import attend, draw_settings
+from .._ops.attention.spec import Inputs
 
 
+@public("graphfuse.models")
 class Attention(nn.Module):
     """Every node gets one self loop. The `state_dict` is that of PyG's GATv2Conv."""
 
@@ -30,7 +32,7 @@ class Attention(nn.Module):
     def forward(self, x: tuple[Tensor, Tensor], graph: object) -> Tensor:
         source, target = (end.unflatten(1, self.att.shape[1:]) for end in x)
         intake.options_of(graph).check_layer(self, ..., True)
-        edges = intake.laid_out(source, graph, intake.Need.square(x[0]))
+        edges = intake.edges_for(source, graph, intake.Need.square(x[0]))
         inputs = Inputs(source, None, target, self.att[0], None, None)
-        numbers = 0.2, self.dropout if self.training else 0.0, 0.0
-        return attend("gatv2", inputs, edges, False, numbers, new_loops=True).flatten(1)
+        settings = draw_settings("gatv2", source, 0.2, self.dropout if self.training else 0.0)
+        return attend(inputs, edges, settings, new_loops=True)[0].flatten(1)

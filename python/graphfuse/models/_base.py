@@ -7,16 +7,22 @@ from torch import Tensor, nn
 
 import graphfuse as gf
 
+from .._core.public import public
 from .._graph import intake
 from .._graph.formats import Batch
-from .._ops.dropout.kernels import Epilogue
-from .._ops.propagate.pyg_tools import WithoutMessages
-from ._features import Features, SparseFeatures, dense_dropout, dropout
+from .._ops.dropout.spec import Epilogue
+from .._ops.propagate.pyg_guard import WithoutMessages
+from ._features import Features, SparseFeatures, dropout
 from ._norms import normalize
 
 
+@public("graphfuse.models")
 class NodeClassifier(WithoutMessages):
-    """Layer i has ``weights[i]``, of shape ``[in, branches * out]``, and ``biases[i]``."""
+    """The base of every model. Layer i has ``weights[i]``, [in, branches * out], and ``biases[i]``.
+
+    >>> [list(weight.shape) for weight in models.GCN(16, 32, 4).weights]
+    [[16, 32], [32, 4]]
+    """
 
     _branches = 1  # linear maps per layer; they sit side by side so that x is read once
 
@@ -56,7 +62,7 @@ class NodeClassifier(WithoutMessages):
         p = self.dropout if self.training else 0.0
         if isinstance(norm, gf.FusedResNorm) and norm._can_take_epilogue():
             return norm._normalize(h, Epilogue.draw(h, "relu", p), *(batch or ()))
-        return dense_dropout(h if norm is None else normalize(norm, h, batch), p, activation="relu")
+        return gf.dropout(h if norm is None else normalize(norm, h, batch), p, activation="relu")
 
 
 def _glorot(rows: int, columns: int) -> Tensor:

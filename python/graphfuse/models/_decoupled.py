@@ -4,13 +4,15 @@ from torch import Tensor
 
 import graphfuse as gf
 
-from .. import _checks
+from .._core import checks
+from .._core.public import public
 from .._graph.formats import Batch
 from ._base import NodeClassifier
 from ._features import Features, project
 from ._norms import make_norm, normalize
 
 
+@public("graphfuse.models")
 class GCNPlus(NodeClassifier):
     """The GCN+ paper's Eq. 12: ``norm(GCN+(relu(X W1 + b1)) W2 + b2)``.
 
@@ -72,6 +74,7 @@ class GCNPlus(NodeClassifier):
         return normalize(self.norm, z + self.biases[1], batch)
 
 
+@public("graphfuse.models")
 class APPNP(NodeClassifier):
     """``norm(PageRank(MLP(X)))``, as in the ResNorm paper's Table III; ResNorm is fused.
 
@@ -111,7 +114,7 @@ class APPNP(NodeClassifier):
 
 def _smoothing(alpha: float | None, teleport: float | None) -> float:
     if teleport is None:
-        if 0 < (alpha := 9.0 if alpha is None else _checks.number("alpha", alpha)) < 1:
+        if 0 < (alpha := 9.0 if alpha is None else checks.number("alpha", alpha)) < 1:
             raise ValueError(
                 f"alpha={alpha:g} is a smoothing weight here, which would teleport with "
                 f"probability {1 / (1 + alpha):.2f}; for APPNP's own alpha pass teleport={alpha:g}"
@@ -119,6 +122,6 @@ def _smoothing(alpha: float | None, teleport: float | None) -> float:
         return alpha
     if alpha is not None:
         raise ValueError("teleport and alpha set the same thing; pass only one of them")
-    if not 0 < _checks.number("teleport", teleport) < 1:
+    if not 0 < checks.number("teleport", teleport) < 1:
         raise ValueError(f"teleport must lie between 0 and 1, got {teleport}")
     return (1 - teleport) / teleport

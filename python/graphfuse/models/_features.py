@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 import graphfuse as gf
 
-from .. import _torch
+from .._core.public import public
 
 
+@public("graphfuse.models")
 class _Rows(NamedTuple):
     """The pattern of a CSR matrix."""
 
@@ -29,6 +30,7 @@ class _Rows(NamedTuple):
         )
 
 
+@public("graphfuse.models")
 class SparseFeatures:
     """A constant ``[N, F]`` matrix, indexed by row for forward and by column for backward.
 
@@ -51,6 +53,9 @@ class SparseFeatures:
         self._column_order = columns.argsort(stable=True)
         self._by_row = _Rows(_offsets(rows, x.shape[0]), columns)
         self._by_column = _Rows(_offsets(columns, x.shape[1]), rows[self._column_order])
+
+    def __matmul__(self, weight: Tensor) -> Tensor:
+        return _SparseProduct.apply(self, weight)
 
     def to(self, device: torch.device | str) -> "SparseFeatures":
         """The same matrix on another device."""
@@ -90,19 +95,13 @@ def project(x: Features, weight: Tensor) -> Tensor:
     if x.shape[-1] != weight.shape[0]:
         raise ValueError(f"x has {x.shape[-1]} features, but the model takes {weight.shape[0]}")
     if isinstance(x, SparseFeatures):
-        return _SparseProduct.apply(x, weight)
+        return x @ weight
     # With few classes, MKL runs forward and backward 3 times faster on this layout.
     return nn.functional.linear(x, weight.T.contiguous())
-
-
-def dense_dropout(x: Tensor, p: float, activation: str | None = None) -> Tensor:
-    """`gf.dropout`, or its formula where torch.func or forward-mode AD needs one."""
-    needs_formula = not torch.compiler.is_compiling() and _torch.is_transformed()
-    return (gf.reference.dropout if needs_formula else gf.dropout)(x, p, activation=activation)
 
 
 def dropout(x: Features, p: float) -> Features:
     """Training-mode dropout; of a sparse matrix it visits only the stored entries."""
     if isinstance(x, SparseFeatures):
-        return x._with_values(dense_dropout(x._values, p))
-    return dense_dropout(x, p)
+        return x._with_values(gf.dropout(x._values, p))
+    return gf.dropout(x, p)

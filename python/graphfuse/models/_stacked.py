@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 import graphfuse as gf
 
-from .. import _checks
+from .._core import checks
+from .._core.public import public
 from .._graph import intake
 from .._graph.formats import Batch
 from ._attention import Attention
@@ -46,6 +47,7 @@ class _Stack(NodeClassifier):
         return normalize(norm, h, batch)
 
 
+@public("graphfuse.models")
 class GCN(_Stack):
     """Layers of ``P X W + b``, with P the symmetrically normalised adjacency with self loops.
 
@@ -65,6 +67,7 @@ class GCN(_Stack):
         return gf.propagate(h, graph)
 
 
+@public("graphfuse.models")
 class GCNStar(_Stack):
     """GCN with the GCN+ paper's first-order kernel (section 5.2, Theorem 2) in place of P:
 
@@ -103,6 +106,7 @@ class GCNStar(_Stack):
         return step * (1 + 1 / (self.alpha + self.repulsion / size))
 
 
+@public("graphfuse.models")
 class GraphSAGE(_Stack):
     """Layers of ``mean(neighbours) W + X W_root + b``. The arguments are `GCN`'s.
 
@@ -122,6 +126,7 @@ class GraphSAGE(_Stack):
         return gf.propagate(neighbours, graph, normalization="rw", self_loops=False) + root
 
 
+@public("graphfuse.models")
 class GATv2(_Stack):
     """Layers of GATv2's attention, in which every node has one self loop.
 
@@ -146,7 +151,7 @@ class GATv2(_Stack):
         **options: Any,
     ) -> None:
         super().__init__(in_channels, hidden_channels, out_channels, **options)
-        if _checks.count("heads", heads) < 1 or hidden_channels % heads:
+        if checks.count("heads", heads) < 1 or hidden_channels % heads:
             raise ValueError(
                 f"heads must be at least 1 and divide the hidden width, {hidden_channels}; "
                 f"got {heads}"

@@ -1,28 +1,20 @@
 """The layers that reduce over each target's sources, on square or bipartite graphs."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size, SparseTensor
 
-from .. import _torch
+from .._core import compat
+from .._core.compat import is_eager
 from .._graph import intake
 from .._graph.graph import Graph
-from .._ops.spmm import functions as spmm
+from .._ops.spmm import api as spmm
 from . import _messages
 from ._base import FusedLayer
 from ._linear import add_bias, add_linear, commutes, own_result
-from ._obstacles import (
-    REDUCTIONS,
-    ends,
-    in_ends,
-    is_eager,
-    is_matrix,
-    stated_size,
-)
+from ._obstacles import REDUCTIONS, ends, in_ends, is_matrix, stated_size
 
 # A CPU's matrix product does about this many multiply-adds while a gather fetches one element.
 _PRODUCTS_PER_GATHER = 12
@@ -30,11 +22,16 @@ _PRODUCTS_PER_GATHER = 12
 
 class _Aggregating(FusedLayer):
     _reductions = ("sum", "mean", "max", "min")
-    _uses_sparse_tensor_values = False  # a torch matrix's values, all of PyG's layers use
+    _uses_sparse_tensor_values = False  # all of PyG's layers use a torch matrix's values
 
-    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
-        target, size = others
-        if reason := in_ends(self, x, target, adjacency, size):
+    def _fuses(
+        self, x: Tensor, adjacency: Adj, weight: OptTensor, target: OptTensor, size: Size
+    ) -> bool:
+        reason = self._obstacle(x, adjacency, weight) or in_ends(self, x, target, adjacency, size)
+        return self._decide(reason, x, adjacency, weight)
+
+    def _obstacle(self, x: Tensor, adjacency: Adj, edge_weight: OptTensor) -> str | None:
+        if reason := super()._obstacle(x, adjacency, edge_weight):
             return reason
         if x.dim() > 2 and 0 in x.shape[:-2]:
             return "x is an empty batch"
@@ -43,7 +40,7 @@ class _Aggregating(FusedLayer):
         return None
 
     def _aggregate(
-        self, x: Tensor, target: Any, adjacency: Any, edge_weight: Any, size: Size
+        self, x: Tensor, target: OptTensor, adjacency: Adj, edge_weight: OptTensor, size: Size
     ) -> Tensor:
         """PyG's `propagate`. The result is a new tensor."""
         if x.dim() > 2:  # [B, S, D] runs as [S, B * D], since no reduction mixes columns
@@ -56,18 +53,25 @@ class _Aggregating(FusedLayer):
         need = intake.Need(x.shape[0], num_targets, ("x", "the number of targets"))
         reverse = self.flow != "source_to_target"
         if _messages.are_few(x, adjacency, x.shape[1]):
-            edges = intake.as_given(x, adjacency, need, edge_weight)
-            return _messages.reduce(intake.turned(edges, reverse), x, reduce)
+            return _messages.reduce(
+                intake.as_given(x, adjacency, need, edge_weight, reverse), x, reduce
+            )
         if isinstance(adjacency, SparseTensor):
             if adjacency.has_value() and not self._uses_sparse_tensor_values:
                 adjacency = adjacency.set_value(None, layout=None)
         elif reduce != "sum" and isinstance(adjacency, Tensor) and adjacency.is_sparse:
             adjacency = adjacency.coalesce()  # duplicate entries are one edge to PyG
-        edges = intake.laid_out(x, adjacency, need, edge_weight, reverse)
+        edges = intake.edges_for(x, adjacency, need, edge_weight, reverse)
         return spmm.apply(x, edges, reduce, states_targets=num_targets is not None)
 
     def _aggregate_linear(
-        self, lin: Any, x: Tensor, target: Any, adjacency: Any, edge_weight: Any, size: Size
+        self,
+        lin: pyg.Linear,
+        x: Tensor,
+        target: OptTensor,
+        adjacency: Adj,
+        edge_weight: OptTensor,
+        size: Size,
     ) -> Tensor:
         """`lin` of `_aggregate`, in whichever order is cheaper. The result is a new tensor."""
         graph = target, adjacency, edge_weight, size
@@ -140,26 +144,27 @@ class GINConv(_Aggregating, pyg.GINConv):
         return self.nn(out if target is None else _add_scaled(out, 1 + self.eps, target))
 
 
-def _num_targets(target: Tensor | None, adjacency: Any, size: Size) -> int | None:
+def _num_targets(target: Tensor | None, adjacency: Adj, size: Size) -> int | None:
     return stated_size(adjacency, size)[1] if target is None else target.shape[-2]
 
 
-def _pays_to_project(x: Tensor, width: int, adjacency: Any, num_targets: int | None) -> bool:
+def _pays_to_project(x: Tensor, width: int, adjacency: Adj, num_targets: int | None) -> bool:
     """Narrowing x first saves on each edge, but maps every source rather than every target."""
     num_edges = num_sources = x.shape[-2]  # where they are not at hand, one for each source
     if isinstance(adjacency, Graph):
         num_edges, num_targets = adjacency.num_edges, adjacency.num_targets
     elif isinstance(adjacency, Tensor) and not is_matrix(adjacency):
         num_edges = adjacency.shape[-1]
-    if num_targets is None or _torch.surely(num_sources <= num_targets):
+    if num_targets is None or compat.surely(num_sources <= num_targets):
         return True
     cost = (num_sources - num_targets) * x.shape[-1] * width
-    return _torch.surely(cost < _PRODUCTS_PER_GATHER * num_edges * (x.shape[-1] - width))
+    return compat.surely(cost < _PRODUCTS_PER_GATHER * num_edges * (x.shape[-1] - width))
 
 
-def _add_scaled(out: Tensor, scale: Any, x: Tensor) -> Tensor:
+def _add_scaled(out: Tensor, scale: Tensor | float, x: Tensor) -> Tensor:
     """`out + scale * x`. May overwrite `out`."""
-    is_alike = isinstance(scale, Tensor) and scale.dtype == x.dtype == out.dtype
-    if is_alike and is_eager(out, scale, x) and x.shape == out.shape and scale.shape == (1,):
-        return out.addcmul_(scale, x)
+    if isinstance(scale, Tensor) and is_eager(out, scale, x):
+        is_alike = scale.dtype == x.dtype == out.dtype and x.shape == out.shape
+        if is_alike and scale.shape == (1,):
+            return out.addcmul_(scale, x)
     return out + scale * x

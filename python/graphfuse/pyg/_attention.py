@@ -8,8 +8,8 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, PairTensor, Size
 
-from .._ops.attention.kernels import Inputs
-from ._attending import AttendingLayer, count_targets
+from .._ops.attention.spec import Inputs
+from ._attention_base import AttendingLayer, Weights, count_targets
 from ._obstacles import EDGE_STAGES, STAGES, ends
 from ._overloads import Overloaded, OverloadedWithSize
 
@@ -21,13 +21,15 @@ class _Scoring(AttendingLayer):
 
     _stages = STAGES | EDGE_STAGES
 
-    def _wants_weights(self, flag: Any) -> bool:
+    def _wants_weights(self, flag: bool | None) -> bool:
         return isinstance(flag, bool) if _FALSE_RETURNS_WEIGHTS else bool(flag)
 
     def _residual(self, target: Tensor | None) -> Tensor | None:
         return None if self.res is None or target is None else self.res(target)
 
-    def _finish(self, out: Tensor, weights: Any, residual: Tensor | None) -> Any:
+    def _finish(
+        self, out: Tensor, weights: Weights, residual: OptTensor
+    ) -> Tensor | tuple[Tensor, Weights]:
         for term in (residual, self.bias):
             out = out if term is None else out + term
         return out if weights is None else (out, weights)
@@ -51,7 +53,7 @@ class GATConv(OverloadedWithSize, _Scoring, pyg.GATConv):
             return self._pyg_forward(x, edge_index, edge_attr, size, return_attention_weights)
         (source, target), wanted = ends(x), self._wants_weights(return_attention_weights)
         attr = None if self.lin_edge is None else edge_attr
-        if not self._fuses(source, edge_index, None, target, size, attr, wanted):
+        if not self._fuses(source, edge_index, target, size, attr, wanted):
             return self._pyg_forward(x, edge_index, edge_attr, size, return_attention_weights)
         residual, lin = self._residual(target), self.lin
         value = self._by_head((self.lin_src if lin is None else lin)(source))
@@ -86,7 +88,7 @@ class GATv2Conv(Overloaded, _Scoring, pyg.GATv2Conv):
         if torch.jit.is_scripting():
             return self._pyg_forward(x, edge_index, edge_attr, return_attention_weights)
         (source, target), wanted = ends(x), self._wants_weights(return_attention_weights)
-        if not self._fuses(source, edge_index, None, target, None, edge_attr, wanted):
+        if not self._fuses(source, edge_index, target, None, edge_attr, wanted):
             return self._pyg_forward(x, edge_index, edge_attr, return_attention_weights)
         residual, value = self._residual(target), self._by_head(self.lin_l(source))
         is_shared = self.share_weights and isinstance(x, Tensor)
@@ -95,13 +97,12 @@ class GATv2Conv(Overloaded, _Scoring, pyg.GATv2Conv):
         nodes = Inputs(value.to(dtype), None, target, self.att[0], None, None)
         return self._finish(*self._attend(nodes, edge_index, edge_attr, wanted), residual)
 
-    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
-        target, _, attr, _ = others
+    def _in_operands(self, target: OptTensor, attr: OptTensor) -> str | None:
         if target is None:
             return "the targets have no features"
         if attr is not None and self.lin_edge is None:
             return "edge_attr was given without edge_dim"
-        return super()._obstacle(x, adjacency, edge_weight, *others)
+        return None
 
 
 class TransformerConv(Overloaded, AttendingLayer, pyg.TransformerConv):
@@ -120,12 +121,12 @@ class TransformerConv(Overloaded, AttendingLayer, pyg.TransformerConv):
         if torch.jit.is_scripting():
             return self._pyg_forward(x, edge_index, edge_attr, return_attention_weights)
         (source, target), wanted = ends(x), isinstance(return_attention_weights, bool)
-        if not self._fuses(source, edge_index, None, target, None, edge_attr, wanted):
+        if not self._fuses(source, edge_index, target, None, edge_attr, wanted):
             return self._pyg_forward(x, edge_index, edge_attr, return_attention_weights)
         query, key = self._by_head(self.lin_query(target)), self._by_head(self.lin_key(source))
         value = self._by_head(self.lin_value(source))
         if value.is_cuda and value.dtype != torch.float64 and torch.is_autocast_enabled("cuda"):
-            value = value.float()  # there, the sum in PyG's scores widens them
+            value = value.float()  # a GPU's autocast widens the sum in PyG's scores
         nodes = Inputs(value, key, query, None, None, None)
         out, weights = self._attend(nodes, edge_index, edge_attr, wanted)
         if self.root_weight:
@@ -137,13 +138,12 @@ class TransformerConv(Overloaded, AttendingLayer, pyg.TransformerConv):
                 out = gate * skip + (1 - gate) * out
         return out if weights is None else (out, weights)
 
-    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
-        target, _, attr, _ = others
+    def _in_operands(self, target: OptTensor, attr: OptTensor) -> str | None:
         if target is None:
             return "the targets have no features"
         if (attr is None) != (self.lin_edge is None):
             return "only one of edge_attr and edge_dim was given"
-        return super()._obstacle(x, adjacency, edge_weight, *others)
+        return None
 
 
 def _scores(x: Tensor, att: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
-from torch_geometric.typing import SparseTensor
+from torch_geometric.typing import Adj, OptTensor, SparseTensor
 
-from .. import _torch
+from .._core import compat
 from .._graph.graph import Graph
 from . import _obstacles
 
@@ -24,7 +24,7 @@ class FusedLayer(MessagePassing):
     _stages = _obstacles.STAGES
     _has_own_stage = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         original: Any = next(base for base in cls.__mro__ if _is_pygs(base))
         cls._pyg_class = original
@@ -34,14 +34,15 @@ class FusedLayer(MessagePassing):
         cls._has_own_stage = False
         for caller, stages in cls._stages.items():
             if not all(_is_pygs(getattr(cls, name)) for name in (caller, *stages)):
-                cls._has_own_stage = True  # and the caller that PyG generated may not fit it
+                cls._has_own_stage = True  # PyG's generated caller may not fit that stage
                 own = getattr(MessagePassing if _is_pygs(getattr(cls, caller)) else cls, caller)
                 for prefix in ("", "_orig_", "_jinja_"):
                     setattr(cls, prefix + caller, own)
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        # A first instance makes PyG generate its class's `propagate`, which is inherited. Given one
-        # of its own, a subclass would hand explainers the parent's, which ignores their masks.
+        # PyG generates a class's `propagate` for its first instance. This makes it do so for the
+        # parent class only. If a drop-in had a generated `propagate` of its own, it would hand
+        # explainers the parent's, which ignores their masks.
         MessagePassing.__init__(object.__new__(self._pyg_class))
 
     def __prepare_scriptable__(self) -> "FusedLayer":
@@ -52,46 +53,38 @@ class FusedLayer(MessagePassing):
         )
         return self
 
-    def _fuses(self, x: Any, adjacency: Any, edge_weight: Any, *others: Any) -> bool:
-        """Whether the fused path serves this call. Raises if neither path can."""
-        is_matrix = _obstacles.is_matrix(adjacency)
-        if is_matrix and edge_weight is not None:
-            return False  # PyG takes the weights from the matrix, which its own idiom relies on
-        reason = (
+    def _obstacle(self, x: Tensor, adjacency: Adj, edge_weight: OptTensor) -> str | None:
+        """What keeps this call off the fused path. A subclass's `_fuses` adds its own reasons."""
+        return (
             _obstacles.in_layer(self, self._reductions)
             or _obstacles.in_features(x, self.node_dim)
             or _obstacles.in_graph(adjacency, edge_weight)
-            or self._obstacle(x, adjacency, edge_weight, *others)
         )
-        if self.flow != "source_to_target" and (is_matrix or isinstance(adjacency, Graph)):
-            reason = f"flow is {self.flow!r}"
-        if (
-            not reason
-            and is_matrix
-            and not torch.compiler.is_compiling()
-            and _torch.is_capturing(x)
-        ):
-            return False  # a CUDA graph can hold no layout of a matrix that may change
-        if not reason:
-            is_observed = _obstacles.is_observed(x, edge_weight)
-            return not (is_observed and isinstance(adjacency, (Tensor, SparseTensor)))
-        if isinstance(adjacency, Graph):
+
+    def _decide(self, obstacle: str | None, x: Tensor, adjacency: Adj, weight: OptTensor) -> bool:
+        """Whether the fused path serves this call. Raises if neither path can."""
+        is_matrix, is_graph = _obstacles.is_matrix(adjacency), isinstance(adjacency, Graph)
+        if is_matrix and weight is not None:
+            return False  # PyG ignores such weights, and its own idiom relies on that
+        if self.flow != "source_to_target" and (is_matrix or is_graph):
+            obstacle = f"flow is {self.flow!r}"
+        if obstacle and is_graph:
             raise ValueError(
-                f"this {type(self).__name__} cannot take a Graph, because {reason}; "
+                f"this {type(self).__name__} cannot take a Graph, because {obstacle}; "
                 "pass the edge_index instead"
             )
-        return False
+        if obstacle or (is_matrix and not torch.compiler.is_compiling() and compat.is_capturing(x)):
+            return False  # a CUDA graph can hold no layout of a matrix that may change
+        return not (
+            isinstance(adjacency, (Tensor, SparseTensor)) and _obstacles.is_observed(x, weight)
+        )
 
-    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
-        """What keeps this kind of layer off the fused path, given its other arguments too."""
-        return None
 
-
-def _is_pygs(value: Any) -> bool:
+def _is_pygs(value: object) -> bool:
     return value.__module__.startswith("torch_geometric.")
 
 
-def _renamed(function: Any, name: str) -> FunctionType:
+def _renamed(function: FunctionType, name: str) -> FunctionType:
     code, scope = function.__code__, function.__globals__
     copy = FunctionType(code, scope, name, function.__defaults__, function.__closure__)
     copy.__annotations__ = function.__annotations__

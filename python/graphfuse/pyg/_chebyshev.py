@@ -1,33 +1,31 @@
 """ChebConv: Chebyshev polynomials of the scaled Laplacian, 2 L / lambda_max - I."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric import nn as pyg
-from torch_geometric.typing import OptTensor
+from torch_geometric.typing import Adj, OptTensor
 
-from .. import _torch
+from .._core import compat
+from .._core.tensors import compute_dtype
 from .._graph import formats, intake, snapshots
-from .._graph.edges import Edges
 from .._graph.options import Rule
-from .._precision import compute_dtype
+from .._graph.structure import Edges
+from .._ops.propagate.spec import ONE_HOP
 from ._base import FusedLayer
 from ._linear import add_bias, add_linear, all_commute, own_result
-from ._messages import Messages
-from ._normalized import ONE_HOP, read_square, run
+from ._normalized import Propagation, propagation, read_square
 from ._obstacles import in_size
-
-_AS_GIVEN = Rule(None, "none")
 
 
 class _Laplacian(NamedTuple):
-    off_diagonal: Edges
+    off_diagonal: Propagation
     diagonal: Tensor  # [N, 1]
     dtype: torch.dtype  # of PyG's weights
 
     def times(self, x: Tensor) -> Tensor:
-        out = run(x, self.off_diagonal, ONE_HOP, self.dtype)
+        out = self.off_diagonal(x, ONE_HOP)
         return torch.addcmul(out, self.diagonal.to(out.dtype), x)
 
 
@@ -51,8 +49,17 @@ class ChebConv(FusedLayer, pyg.ChebConv):
         laplacian = self._laplacian(x, edge_index, edge_weight, batch, lambda_max)
         return add_bias(self._series(x, laplacian), self.bias)
 
-    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *others: Any) -> str | None:
-        batch, lambda_max = others
+    def _fuses(
+        self, x: Tensor, adjacency: Adj, weight: OptTensor, batch: OptTensor, lambda_max: object
+    ) -> bool:
+        reason = self._obstacle(x, adjacency, weight) or in_size(x, adjacency)
+        return self._decide(
+            reason or self._in_scaling(x, weight, batch, lambda_max), x, adjacency, weight
+        )
+
+    def _in_scaling(
+        self, x: Tensor, edge_weight: OptTensor, batch: OptTensor, lambda_max: object
+    ) -> str | None:
         if isinstance(edge_weight, Tensor) and not edge_weight.is_floating_point():
             return "edge_weight is not floating-point"
         if isinstance(lambda_max, Tensor):
@@ -62,12 +69,17 @@ class ChebConv(FusedLayer, pyg.ChebConv):
                 return "lambda_max is not one number for each graph, in x's dtype"
         elif not (lambda_max is None or isinstance(lambda_max, (int, float))):
             return f"lambda_max is a {type(lambda_max).__name__}"
-        return in_size(x, adjacency)
+        return None
 
     def _laplacian(
-        self, x: Tensor, adjacency: Any, edge_weight: Any, batch: Any, lambda_max: Any
+        self,
+        x: Tensor,
+        adjacency: Adj,
+        edge_weight: OptTensor,
+        batch: OptTensor,
+        lambda_max: OptTensor,
     ) -> _Laplacian:
-        """PyG's, but loops get weight 0 instead of going, so that the edges keep their layout."""
+        """PyG's Laplacian. Loops get the weight 0 and are not removed, so the layout stays."""
         intake.options_of(adjacency).check_layer(self, self.normalization, False)
         graph, is_few = read_square(self, x, adjacency, edge_weight, 1)
         if is_few and x.is_cpu:
@@ -100,11 +112,10 @@ class ChebConv(FusedLayer, pyg.ChebConv):
         # Where lambda_max is 0, PyG's weights are NaN or infinite. The diagonal alone says so here.
         weight = (weight * (-2 / by_edge).nan_to_num(torch.nan, 0.0, 0.0)).to(wide)
         diagonal = (2 * diagonal / by_node).nan_to_num(torch.nan, 0.0, -torch.inf) - 1
-        off_diagonal = (
-            Messages(graph.pairs, weight[:, None], graph.size)
-            if is_few
-            else _laid_out(graph, weight)
-        )
+        edges = graph.with_weight(weight)
+        if graph.structure is not None and not compat.is_traced(weight):  # one copy for all hops
+            edges = Edges.of(*snapshots.take_weight(graph.structure, weight))
+        off_diagonal = propagation(edges._replace(rule=Rule(None, "none")), is_few, dtype)
         return _Laplacian(off_diagonal, diagonal[:, None], dtype)
 
     def _series(self, x: Tensor, laplacian: _Laplacian) -> Tensor:
@@ -127,14 +138,3 @@ def _step(product: Tensor, before: Tensor | None, factor: int) -> Tensor:
     """factor * product - before, over `product`."""
     product = product if factor == 1 else product.mul_(factor)
     return product if before is None else product.sub_(before)
-
-
-def _laid_out(graph: Edges, weight: Tensor) -> Edges:
-    """With one snapshot of the weights for all hops, unless the call is being traced."""
-    assert graph.size is not None
-    structure = (
-        None if _torch.is_traced(weight) else snapshots.structure_of(graph.pairs, graph.size)
-    )
-    if structure is None:
-        return Edges(graph.pairs, weight, graph.size, None, _AS_GIVEN)
-    return Edges.of(*snapshots.take_weight(structure, weight))._replace(rule=_AS_GIVEN)

@@ -1,6 +1,7 @@
-"""GCNConv and its near kin. Each `_forward` has a fused form, and PyG's with its faults mended."""
+"""GCNConv and the layers like it.
 
-from typing import Any
+A call that cannot be fused runs PyG's `propagate` here, without PyG's stale cache of the graph.
+"""
 
 import torch
 from torch import Tensor
@@ -10,9 +11,9 @@ from torch_geometric.typing import Adj, OptTensor, SparseTensor
 from torch_geometric.utils import is_torch_sparse_tensor, to_edge_index
 from torch_geometric.utils.sparse import set_sparse_value
 
-from .._ops.propagate.schedule import Schedule
+from .._ops.propagate.spec import ONE_HOP, Schedule
 from ._linear import add_bias, commutes
-from ._normalized import ONE_HOP, NormalizedLayer, run
+from ._normalized import NormalizedLayer, propagation
 
 
 class APPNP(NormalizedLayer, pyg.APPNP):
@@ -63,8 +64,8 @@ class GCNConv(NormalizedLayer, pyg.GCNConv):
 
         h = self.lin(x)  # dense, even if x is not
         if self._fuses(h, edge_index, edge_weight):
-            graph = self._edges(h, edge_index, edge_weight)
-            return add_bias(run(h, graph, ONE_HOP, dtype), self.bias)
+            run = propagation(*self._edges(h, edge_index, edge_weight, 1), dtype)
+            return add_bias(run(h, ONE_HOP), self.bias)
         adjacency, weight = self._normalized(x, edge_index, edge_weight)
         out = self.propagate(adjacency, x=h, edge_weight=weight)
         return out if self.bias is None else out + self.bias
@@ -115,8 +116,8 @@ class LGConv(NormalizedLayer, pyg.LGConv):
 
 
 def _drop_edges(
-    adjacency: Any, weight: Tensor | None, p: float, x: Tensor
-) -> tuple[Any, Tensor | None]:
+    adjacency: Adj, weight: Tensor | None, p: float, x: Tensor
+) -> tuple[Adj, OptTensor]:
     if is_torch_sparse_tensor(adjacency):
         return set_sparse_value(adjacency, functional.dropout(to_edge_index(adjacency)[1], p)), None
     if isinstance(adjacency, SparseTensor):

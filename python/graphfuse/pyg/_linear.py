@@ -1,26 +1,26 @@
 """The linear maps around a propagation: when they may move, and adding to a result in place.
 
-Only eager calls do the latter: tracers gain nothing, and selective checkpointing may keep a result.
+Only eager calls work in place. Tracers gain nothing by it, and a checkpoint may keep a result.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch_geometric import nn as pyg
 
-from .. import _torch
-from ._obstacles import in_features, is_eager, is_watched
+from .._core import compat
+from .._core.compat import is_eager
+from ._obstacles import in_features, is_watched
 
 
-def is_bare(lin: Any) -> bool:
+def is_bare(lin: pyg.Linear) -> bool:
     # A lazy width is set by a hook too.
-    return type(lin) is pyg.Linear and not (is_watched(lin) or _torch.has_global_hooks())
+    return type(lin) is pyg.Linear and not (is_watched(lin) or compat.has_global_hooks())
 
 
-def commutes(lin: Any, x: Any, weight_dtype: torch.dtype | None) -> bool:
+def commutes(lin: pyg.Linear, x: Tensor, weight_dtype: torch.dtype | None) -> bool:
     """Whether `lin` may change places with a propagation, with nothing but rounding to show."""
     return (
         is_bare(lin)
@@ -31,12 +31,12 @@ def commutes(lin: Any, x: Any, weight_dtype: torch.dtype | None) -> bool:
     )
 
 
-def all_commute(lins: Iterable[Any], x: Tensor, weight_dtype: torch.dtype | None) -> bool:
+def all_commute(lins: Iterable[pyg.Linear], x: Tensor, weight_dtype: torch.dtype | None) -> bool:
     """The same for several maps, none of which may have a bias to propagate."""
     return all(commutes(lin, x, weight_dtype) and lin.bias is None for lin in lins)
 
 
-def add_linear(out: Tensor, lin: Any, x: Tensor, call: Callable[[Tensor], Tensor]) -> Tensor:
+def add_linear(out: Tensor, lin: pyg.Linear, x: Tensor, call: Callable[[Tensor], Tensor]) -> Tensor:
     """`out + call(x)`, where `call` is `lin` or its `forward`. May overwrite `out`."""
     if not is_bare(lin):
         return out + call(x)
@@ -49,7 +49,7 @@ def add_linear(out: Tensor, lin: Any, x: Tensor, call: Callable[[Tensor], Tensor
     return out + functional.linear(x, weight, bias)
 
 
-def own_result(lin: Any, x: Tensor) -> Tensor:
+def own_result(lin: pyg.Linear, x: Tensor) -> Tensor:
     """`lin(x)` as a tensor that nobody else holds, as a hook might."""
     if is_bare(lin):
         return functional.linear(x, lin.weight, lin.bias)

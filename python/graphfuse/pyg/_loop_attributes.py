@@ -5,28 +5,29 @@ The result is as large as `edge_attr`, and backward needs it, so layers share on
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric.utils.loop import compute_loop_attr
 
-from .. import _fork, _memory, _torch
-from .._graph import snapshots
+from .._core import compat
+from .._core.compat import is_eager
+from .._core.tensors import compute_dtype, empty
+from .._graph import cache
 from .._graph.derived import Looped
-from .._precision import compute_dtype
-from ._obstacles import is_eager
 
+Fill = float | str | Tensor  # PyG's `fill_value`
 _KEY = "edge_attr with loops"
 _PIECE = 1 << 22  # elements, which bounds the temporaries
 
 
 class _Shared(NamedTuple):
     result: Tensor
-    fill: Any  # of a tensor, a copy
+    fill: Fill  # of a tensor, a copy
 
 
-def extend(attr: Tensor, looped: Looped, fill: Any, matrix: Tensor | None = None) -> Tensor:
+def extend(attr: Tensor, looped: Looped, fill: Fill, matrix: Tensor | None = None) -> Tensor:
     """The rows of `attr`, [E] or [E, F], for `looped.edges`, times any `matrix`.
 
     Nobody may edit the result.
@@ -34,13 +35,13 @@ def extend(attr: Tensor, looped: Looped, fill: Any, matrix: Tensor | None = None
     if matrix is not None and not _is_sum(fill):
         return extend(attr, looped, fill) @ matrix
     tensors = (attr, fill) if isinstance(fill, Tensor) else (attr,)
-    adjacency, is_fixed = looped.edges.adjacency, not any(x.requires_grad for x in tensors)
-    is_recorded = not is_eager(*tensors) or _torch.is_capturing(attr)
-    if adjacency is None or matrix is not None or not is_fixed or is_recorded:
+    structure, is_fixed = looped.edges.structure, not any(x.requires_grad for x in tensors)
+    is_recorded = not is_eager(*tensors) or compat.is_capturing(attr)
+    if structure is None or matrix is not None or not is_fixed or is_recorded:
         others = attr if looped.kept is None else attr.index_select(0, looped.kept)
         others = others if matrix is None else others @ matrix  # a sum commutes with it
         return torch.cat([others, _loop_rows(others, looped, fill)])
-    memo = adjacency.memo
+    memo = structure.memo
     if _KEY in memo:
         shared = memo.remember(_KEY, lambda: _build(attr, looped, fill))
         if _serves(shared, attr, looped, fill):
@@ -52,12 +53,11 @@ def extend(attr: Tensor, looped: Looped, fill: Any, matrix: Tensor | None = None
     return own.result
 
 
-@_torch.hidden_from_checkpoints
-@_fork.on_one_thread_if_forked
+@compat.fills_a_cache
 @torch.inference_mode(False)  # autograd may have to save the result later
-def _build(attr: Tensor, looped: Looped, fill: Any) -> _Shared:
+def _build(attr: Tensor, looped: Looped, fill: Fill) -> _Shared:
     num_edges = looped.edges.pairs.shape[1]
-    result = _memory.empty(attr, num_edges, *attr.shape[1:])
+    result = empty(attr, num_edges, *attr.shape[1:])
     others = result[: num_edges - looped.num_loops]
     if looped.kept is None:
         others.copy_(attr)
@@ -71,7 +71,7 @@ def _is_sum(fill: object) -> bool:
     return isinstance(fill, str) and fill in ("mean", "sum", "add")
 
 
-def _loop_rows(others: Tensor, looped: Looped, fill: Any) -> Tensor:
+def _loop_rows(others: Tensor, looped: Looped, fill: Fill) -> Tensor:
     pairs, count = looped.edges.pairs[:, : others.shape[0]], looped.num_loops
     if not isinstance(fill, str):
         return compute_loop_attr(pairs, others, count, False, fill)
@@ -81,7 +81,7 @@ def _loop_rows(others: Tensor, looped: Looped, fill: Any) -> Tensor:
     return rows[:count].to(others.dtype)
 
 
-def _summed_rows(others: Tensor, looped: Looped, fill: str) -> Tensor:
+def _summed_rows(others: Tensor, looped: Looped, fill: Fill) -> Tensor:
     """`_loop_rows` for a sum or a mean, with nothing else of the size of the edges."""
     targets, shape = looped.edges.pairs[1], others.shape[1:]
     sums = others.new_zeros(looped.num_targets, *shape, dtype=compute_dtype(others.dtype))
@@ -93,9 +93,8 @@ def _summed_rows(others: Tensor, looped: Looped, fill: str) -> Tensor:
     return (sums / counts.clamp_min_(1) if fill == "mean" else sums)[: looped.num_loops]
 
 
-@_torch.hidden_from_checkpoints
-@_fork.on_one_thread_if_forked
-def _serves(shared: _Shared, attr: Tensor, looped: Looped, fill: Any) -> bool:
+@compat.fills_a_cache
+def _serves(shared: _Shared, attr: Tensor, looped: Looped, fill: Fill) -> bool:
     result, kept = shared.result, looped.kept
     if (result.dtype, result.shape[1:]) != (attr.dtype, attr.shape[1:]):
         return False
@@ -110,7 +109,7 @@ def _serves(shared: _Shared, attr: Tensor, looped: Looped, fill: Any) -> bool:
         (others[piece], attr[piece] if kept is None else attr.index_select(0, kept[piece]))
         for piece in _pieces(others)
     )
-    return all(snapshots.are_equal(chain(fills, rows)))
+    return all(cache.are_equal(chain(fills, rows)))
 
 
 def _pieces(rows: Tensor) -> Iterator[slice]:

@@ -1,7 +1,7 @@
 """A message for each edge, as in PyG, for graphs so small that a layout costs more than it saves.
 
-PyG's own `propagate` would do but for its results, which must not depend on the size of the graph:
-here sums are in float32 or wider, tied maxima share equally, and loops follow the kernels' rules.
+PyG's own `propagate` is not used, because a result must not depend on the size of the graph.
+Here sums are in float32 or wider, tied maxima share equally, and loops follow the kernels' rules.
 """
 
 import functools
@@ -13,21 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import _backends, _torch
+from .._core import backends, compat
+from .._core.compat import is_eager
+from .._core.tensors import compute_dtype
 from .._graph import formats
-from .._graph.edges import Edges
 from .._graph.normalization import check_degrees
-from .._ops.attention.kernels import Inputs
-from .._ops.attention.wide_terms import with_term_formed
-from .._ops.propagate.schedule import Schedule
-from .._precision import compute_dtype
-from ._obstacles import is_eager
+from .._graph.structure import Edges
+from .._ops.attention.api import with_term_formed
+from .._ops.attention.spec import Inputs
+from .._ops.propagate.spec import Schedule
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The elements of all messages. A CPU moves about so many while a layout is built, as measured. For
-# a GPU it is reasoned: an H100 moves so many in the time that a layout costs its host.
+# Limits on the elements of all messages: about as many as a device moves in the time that a layout
+# takes to build. The CPU's was measured. The GPU's is reasoned from an H100's bandwidth.
 MOST_ELEMENTS_ON_A_CPU, MOST_ELEMENTS_ON_A_GPU = 1 << 18, 1 << 24
 _LEAST_WIDTH = 32  # a narrower message costs as much
 _MOST_HOPS = 2  # one call of the kernels takes any number, which soon repays the layout
@@ -39,18 +39,12 @@ def are_few(x: Tensor, adjacency: object, width: int, hops: int = 1) -> bool:
         return False
     if x.is_cpu:
         most = MOST_ELEMENTS_ON_A_CPU
-    elif _torch.is_capturing(x):
+    elif compat.is_capturing(x):
         return True  # a CUDA graph can hold no layout of edges that may change
     else:  # on a GPU messages are added by atomics, in any order
         most = 0 if torch.are_deterministic_algorithms_enabled() else MOST_ELEMENTS_ON_A_GPU
     is_small = 0 < adjacency.numel() // 2 * max(width, _LEAST_WIDTH) <= most and hops <= _MOST_HOPS
-    return is_small and _backends.is_automatic()
-
-
-class Messages(Edges):
-    """Edges that go by messages. Their weights are the entries of P, loops included, as [E, 1]."""
-
-    __slots__ = ()
+    return is_small and backends.is_automatic()
 
 
 def _explains_bad_ids(
@@ -99,8 +93,8 @@ def reduce(edges: Edges, x: Tensor, how: str) -> Tensor:
 
 
 @_explains_bad_ids
-def normalized(edges: Edges, dtype: torch.dtype) -> Messages:
-    """P for an edge_index, whose rule is "sym" or None, with the loops "last" or "none"."""
+def normalized(edges: Edges, dtype: torch.dtype) -> Edges:
+    """The entries of P, for the normalisation "sym" or None and the loops "last" or "none"."""
     pairs, weight, size, _, rule = edges
     assert size is not None
     is_weighted, wide = weight is not None, compute_dtype(dtype)
@@ -118,7 +112,7 @@ def normalized(edges: Edges, dtype: torch.dtype) -> Messages:
         else:
             scale = degree.rsqrt_().nan_to_num_(posinf=0.0)
         weight = weight * scale.index_select(0, source) * scale.index_select(0, target)
-    return Messages(pairs, None if weight is None else weight.unsqueeze(1), size)
+    return Edges(pairs, weight, size)
 
 
 def _with_loops(
@@ -139,11 +133,11 @@ def _with_loops(
 
 @_explains_bad_ids
 def iterate(edges: Edges, x: Tensor, schedule: Schedule) -> Tensor:
-    """What the kernels give for `Messages`, and a schedule without repulsion."""
+    """What the kernels give for `normalized` edges, and a schedule without repulsion."""
     (source, target), h, alpha = edges.pairs.unbind(), _wide(x), schedule.alpha
     tau, gain = (1.0, 1.0) if alpha is None else (1 / (1 + alpha), alpha / (1 + alpha))
     *terms, start = schedule.coefficients
-    entries = None if edges.weight is None else edges.weight.to(h.dtype)
+    entries = None if edges.weight is None else edges.weight.to(h.dtype).unsqueeze(1)
     if entries is None and schedule.dropout:
         entries = h.new_ones(len(source), 1)
     z, factor = h, start
@@ -166,9 +160,7 @@ def attend(
     (j, i), storage = edges.pairs.long().unbind(), inputs.value.dtype
     inputs = inputs if inputs.edge_proj is None else with_term_formed(inputs)
     wide = compute_dtype(storage)
-    value, source, target, att, term, _ = Inputs._make(
-        x if x is None else x.to(wide).contiguous() for x in inputs
-    )
+    value, source, target, att, term, _ = inputs.map(lambda x: x.to(wide).contiguous())
     messages, b = value.index_select(0, j), target.index_select(0, i)
     a = messages if kind == "gatv2" else source.index_select(0, j)
     a = a if term is None else a + term

@@ -1,30 +1,33 @@
 """The layers that propagate by PyG's `gcn_norm`, and its rules for each format."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.typing import SparseTensor
+from torch_geometric.typing import Adj, OptTensor, SparseTensor
 
 from .._graph import intake
-from .._graph.edges import Edges
 from .._graph.graph import Graph
 from .._graph.options import Rule
-from .._ops.propagate import calls
-from .._ops.propagate.schedule import Schedule
+from .._graph.structure import Edges
+from .._ops.propagate import api
+from .._ops.propagate.spec import Schedule
 from . import _messages
 from ._base import FusedLayer
 from ._obstacles import in_size, is_matrix
 
-ONE_HOP = Schedule([0.0, 1.0])
+Propagation = Callable[[Tensor, Schedule], Tensor]  # on one graph; the result is a new tensor
 
 
 class NormalizedLayer(FusedLayer):
-    def _obstacle(self, x: Tensor, adjacency: Any, edge_weight: Any, *_: Any) -> str | None:
+    def _fuses(self, x: Tensor, adjacency: Adj, edge_weight: OptTensor) -> bool:
+        return self._decide(self._obstacle(x, adjacency, edge_weight), x, adjacency, edge_weight)
+
+    def _obstacle(self, x: Tensor, adjacency: Adj, edge_weight: OptTensor) -> str | None:
         if isinstance(getattr(self, "alpha", None), Tensor):
             return "alpha is a tensor"
-        return in_size(x, adjacency)
+        return super()._obstacle(x, adjacency, edge_weight) or in_size(x, adjacency)
 
     def _options(self) -> tuple[bool, bool, bool]:
         """normalize, add_self_loops and improved, for layers that lack some of them too."""
@@ -34,7 +37,7 @@ class NormalizedLayer(FusedLayer):
             getattr(self, "improved", False),
         )
 
-    def _rule(self, adjacency: Any, edge_weight: Tensor | None) -> Rule:
+    def _rule(self, adjacency: Adj, edge_weight: Tensor | None) -> Rule:
         """What `gcn_norm` does to this format. A Graph counts as the edge_index that it holds."""
         normalize, add_self_loops, improved = self._options()
         if not (normalize and add_self_loops):
@@ -47,20 +50,29 @@ class NormalizedLayer(FusedLayer):
         return Rule("sym", "last", fill if is_weighted else 1.0)
 
     def _edges(
-        self, x: Tensor, adjacency: Any, edge_weight: Tensor | None, hops: int | None = 1
-    ) -> Edges:
-        """For calls of `run` that take so many `hops` each. With None they are always laid out."""
+        self, x: Tensor, adjacency: Adj, edge_weight: OptTensor, hops: int | None
+    ) -> tuple[Edges, bool]:
+        """`read_square` with this layer's Rule. Edges that go by messages are normalised."""
         rule = self._rule(adjacency, edge_weight)
         intake.options_of(adjacency).check_layer(self, rule.normalization, rule.loops != "none")
-        edges, is_few = read_square(self, x, adjacency, edge_weight, hops)
-        edges = Edges(*edges[:4], rule)
+        (pairs, weight, size, layout, _), is_few = read_square(
+            self, x, adjacency, edge_weight, hops
+        )
+        edges = Edges(pairs, weight, size, layout, rule)
         if not is_few:
-            return edges
+            return edges, False
         dtype = self._weight_dtype(x, adjacency, edge_weight) or x.dtype
-        return _messages.normalized(edges, torch.promote_types(dtype, x.dtype))
+        return _messages.normalized(edges, torch.promote_types(dtype, x.dtype)), True
+
+    def _propagation(
+        self, x: Tensor, adjacency: Adj, edge_weight: OptTensor, hops: int = 1
+    ) -> Propagation:
+        """For calls that take so many `hops` each."""
+        dtype = self._weight_dtype(x, adjacency, edge_weight)
+        return propagation(*self._edges(x, adjacency, edge_weight, hops), dtype)
 
     def _weight_dtype(
-        self, x: Tensor, adjacency: Any, edge_weight: Tensor | None
+        self, x: Tensor, adjacency: Adj, edge_weight: Tensor | None
     ) -> torch.dtype | None:
         """The dtype of the factors by which PyG multiplies messages, if it does."""
         if getattr(self, "K", 1) == 0:
@@ -70,8 +82,8 @@ class NormalizedLayer(FusedLayer):
         return x.dtype if self._options()[0] and not is_matrix(adjacency) else None
 
     def _normalized(
-        self, x: Tensor, adjacency: Any, edge_weight: Tensor | None
-    ) -> tuple[Any, Tensor | None]:
+        self, x: Tensor, adjacency: Adj, edge_weight: Tensor | None
+    ) -> tuple[Adj, OptTensor]:
         """The arguments of `propagate`. Never cached, so never stale."""
         normalize, add_self_loops, improved = self._options()
         if not (normalize and isinstance(adjacency, (Tensor, SparseTensor))):
@@ -87,29 +99,33 @@ class NormalizedLayer(FusedLayer):
         return (out, None) if isinstance(adjacency, SparseTensor) else out
 
     def _fused(
-        self, x: Tensor, adjacency: Any, edge_weight: Tensor | None, schedule: Schedule
+        self, x: Tensor, adjacency: Adj, edge_weight: Tensor | None, schedule: Schedule
     ) -> Tensor:
-        graph = self._edges(x, adjacency, edge_weight, len(schedule.coefficients) - 1)
-        return run(x, graph, schedule, self._weight_dtype(x, adjacency, edge_weight))
+        return self._propagation(x, adjacency, edge_weight, len(schedule.coefficients) - 1)(
+            x, schedule
+        )
 
 
 def read_square(
-    layer: FusedLayer, x: Tensor, adjacency: Any, edge_weight: Tensor | None, hops: int | None
+    layer: FusedLayer, x: Tensor, adjacency: Adj, edge_weight: Tensor | None, hops: int | None
 ) -> tuple[Edges, bool]:
-    """The edges in the layer's direction, and whether they go by messages."""
+    """The edges in the layer's direction, and whether they go by messages.
+
+    With `hops` None they never do.
+    """
     if edge_weight is not None and isinstance(adjacency, Graph):
         raise ValueError("edge_weight was given beside a Graph; use graph.with_weights(w)")
     need, reverse = intake.Need.square(x), layer.flow != "source_to_target"
     width = x.shape[:-2].numel() * x.shape[-1]
     if hops is not None and _messages.are_few(x, adjacency, width, hops):
-        return intake.turned(intake.as_given(x, adjacency, need, edge_weight), reverse), True
-    return intake.laid_out(x, adjacency, need, edge_weight, reverse), False
+        return intake.as_given(x, adjacency, need, edge_weight, reverse), True
+    return intake.edges_for(x, adjacency, need, edge_weight, reverse), False
 
 
-def run(x: Tensor, graph: Edges, schedule: Schedule, weight_dtype: torch.dtype | None) -> Tensor:
-    """`schedule` on x, in the dtype that PyG's messages would have. The result is a new tensor."""
-    if weight_dtype is not None and weight_dtype != x.dtype:
-        x = x.to(torch.promote_types(x.dtype, weight_dtype))
-    if isinstance(graph, _messages.Messages):
-        return _messages.iterate(graph, x, schedule)
-    return calls.apply(x, graph, schedule)[0]
+def propagation(edges: Edges, is_few: bool, weight_dtype: torch.dtype | None) -> Propagation:
+    def run(x: Tensor, schedule: Schedule) -> Tensor:
+        if weight_dtype is not None and weight_dtype != x.dtype:  # PyG's messages are promoted
+            x = x.to(torch.promote_types(x.dtype, weight_dtype))
+        return _messages.iterate(edges, x, schedule) if is_few else api.apply(x, edges, schedule)[0]
+
+    return run

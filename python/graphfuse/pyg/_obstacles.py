@@ -2,15 +2,14 @@
 
 from collections.abc import Collection
 from types import MethodType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch_geometric import EdgeIndex
 from torch_geometric import nn as pyg
-from torch_geometric.typing import Size, SparseTensor
+from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size, SparseTensor
 
-from .. import _checks, _torch
+from .._core import checks, compat
 
 # The methods that PyG generates for a class, and the stages that each of them calls.
 STAGES: dict[str, tuple[str, ...]] = {
@@ -44,25 +43,21 @@ def reduction(layer: pyg.MessagePassing) -> str | None:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook or a replaced `forward` would miss the call if `module` were bypassed."""
-    return _torch.has_hooks(module) or "forward" in module.__dict__
+    return compat.has_hooks(module) or "forward" in module.__dict__
 
 
-def is_plain_index(adjacency: Any) -> bool:
-    return type(adjacency) is Tensor and adjacency.layout == torch.strided
-
-
-def is_matrix(adjacency: Any) -> bool:
+def is_matrix(adjacency: Adj) -> bool:
     if isinstance(adjacency, Tensor):
         return adjacency.layout != torch.strided
     return isinstance(adjacency, SparseTensor)
 
 
-def ends(x: Any) -> tuple[Any, Any]:
+def ends(x: Tensor | OptPairTensor) -> OptPairTensor:
     """The features of the sources, and any of the targets."""
     return (x[0], x[1]) if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
 
 
-def stated_size(adjacency: Any, size: Size) -> tuple[Any, Any]:
+def stated_size(adjacency: Adj, size: Size) -> tuple[int | None, int | None]:
     """The numbers of sources and targets, or None. To PyG, an adjacency's own hold over `size`."""
     if isinstance(adjacency, EdgeIndex):
         return adjacency.sparse_size()
@@ -92,21 +87,21 @@ def in_layer(layer: pyg.MessagePassing, reductions: Collection[str]) -> str | No
     return None
 
 
-def _is_pygs(method: Any) -> bool:
+def _is_pygs(method: object) -> bool:
     # Through `__func__`, since torch 2.11 cannot compile a bound method's `__module__`.
     module = method.__func__.__module__ if isinstance(method, MethodType) else ""
     return module.startswith("torch_geometric.")
 
 
-def in_features(x: Any, node_dim: int) -> str | None:
+def in_features(x: Tensor, node_dim: int) -> str | None:
     is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-    if not (is_dense and x.dtype in _checks.FEATURE_DTYPES and x.dim() >= 2 and x.shape[-1]):
+    if not (is_dense and x.dtype in checks.FEATURE_DTYPES and x.dim() >= 2 and x.shape[-1]):
         return "x is not a dense floating-point tensor [..., N, D] with D >= 1"
     return None if node_dim == -2 or node_dim == x.dim() - 2 else f"node_dim is {node_dim}"
 
 
-def in_graph(adjacency: Any, weight: Any) -> str | None:
-    """What PyG may be able to take and the kernels cannot. What neither can, they explain."""
+def in_graph(adjacency: Adj, weight: OptTensor) -> str | None:
+    """A graph that PyG may take and the kernels cannot. If neither can, our error is raised."""
     if isinstance(adjacency, SparseTensor):
         weight = adjacency.storage.value()
     elif is_matrix(adjacency):
@@ -126,7 +121,7 @@ def in_graph(adjacency: Any, weight: Any) -> str | None:
     return None
 
 
-def in_size(x: Tensor, adjacency: Any) -> str | None:
+def in_size(x: Tensor, adjacency: Adj) -> str | None:
     """For layers that need a square graph."""
     sizes: tuple[int | None, ...] = ()
     if isinstance(adjacency, EdgeIndex):
@@ -139,14 +134,14 @@ def in_size(x: Tensor, adjacency: Any) -> str | None:
 
 
 def in_ends(
-    layer: pyg.MessagePassing, x: Tensor, target: Any, adjacency: Any, size: Size
+    layer: pyg.MessagePassing, x: Tensor, target: OptTensor, adjacency: Adj, size: Size
 ) -> str | None:
     """For layers that take bipartite input."""
     if not (target is None or (isinstance(target, Tensor) and target.dim() == x.dim())):
         return "the features of sources and targets differ in rank"
     if layer.flow != "source_to_target" and (target is not x or size is not None):
         return f"flow is {layer.flow!r} in a bipartite graph"
-    if size is None and is_plain_index(adjacency):
+    if size is None and type(adjacency) is Tensor and adjacency.layout == torch.strided:
         return None  # the usual call, which nothing below concerns
     num_sources, num_targets = stated_size(adjacency, size)
     if num_sources is not None and num_sources != x.shape[-2]:
@@ -158,29 +153,22 @@ def in_ends(
     return None
 
 
-def in_signs(adjacency: Any, weight: Any) -> str | None:
+def in_signs(adjacency: Adj, weight: OptTensor) -> str | None:
     """Negative degrees, which the kernels refuse on the CPU and PyG turns into NaN."""
     if isinstance(adjacency, SparseTensor):
         weight = adjacency.storage.value()
     elif is_matrix(adjacency):
         is_coo = adjacency.layout == torch.sparse_coo
-        weight = _torch.stored_values(adjacency) if is_coo else adjacency.values()
-    if not isinstance(weight, Tensor) or _torch.is_traced(weight) or _torch.has_own_ops(weight):
+        weight = compat.stored_values(adjacency) if is_coo else adjacency.values()
+    if not isinstance(weight, Tensor) or compat.is_traced(weight) or compat.has_own_ops(weight):
         return None
     return "a weight is negative" if weight.is_cpu and (weight < 0).any() else None
 
 
-def is_observed(x: Tensor, weight: Any) -> bool:
+def is_observed(x: Tensor, weight: OptTensor) -> bool:
     """Whether something follows this call that knows PyG's ops and modules, but maybe not ours."""
     if torch.compiler.is_compiling():
-        return _torch.has_global_hooks() or _torch.is_exporting_onnx()
-    if _torch.has_global_hooks() or torch.jit.is_tracing() or _torch.is_transformed():
+        return compat.has_global_hooks() or compat.is_exporting_onnx()
+    if compat.has_global_hooks() or torch.jit.is_tracing() or compat.is_transformed():
         return True
-    return _torch.has_own_ops(x) or (weight is not None and _torch.has_own_ops(weight))
-
-
-def is_eager(*tensors: Tensor) -> bool:
-    """Whether ops on these are simply run, with no tracer, mode or subclass to see them."""
-    return not (
-        torch.compiler.is_compiling() or _torch.needs_dispatcher(tensors, range(len(tensors)))
-    )
+    return compat.has_own_ops(x) or (weight is not None and compat.has_own_ops(weight))

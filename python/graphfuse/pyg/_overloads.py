@@ -19,7 +19,7 @@ WithMatrix = tuple[Tensor, SparseTensor]
 class Overloaded(FusedLayer):
     """For `forward(x, edge_index, edge_attr, return_attention_weights)`."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         is_ours = cls.forward.__module__.startswith("graphfuse.")  # and not a subclass's own
         cls.__overloads__ = _OVERLOADS if is_ours else {}

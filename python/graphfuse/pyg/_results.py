@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from .. import _torch
-from .._graph import snapshots
-from .._graph.edges import Edges
+from .._core import compat
+from .._graph import cache
+from .._graph.structure import Adjacency, Edges
 
 
 class _Entry(NamedTuple):
@@ -25,7 +25,7 @@ _entries: WeakKeyDictionary[nn.Module, _Entry] = WeakKeyDictionary()
 
 
 def may_keep(x: Tensor) -> bool:
-    return not (x.requires_grad or _torch.is_traced(x) or _torch.is_capturing(x))
+    return not (x.requires_grad or compat.is_traced(x) or compat.is_capturing(x))
 
 
 def reuse(
@@ -35,14 +35,14 @@ def reuse(
     entry, settings = _entries.get(layer), (settings, graph.rule, x.dtype)
     if entry is not None and entry.settings == settings:
         pairs = zip(entry.inputs, (x, graph.pairs, graph.weight), strict=True)
-        if all(snapshots.are_equal([(kept, given) for kept, given in pairs if kept is not given])):
+        if all(cache.are_equal([(kept, given) for kept, given in pairs if kept is not given])):
             return entry.result
     del entry
     forget(layer)  # free the old result before making the new one
     with torch.inference_mode(False):  # training may want to save it for backward later
         result = compute()
-    # The edges are a snapshot, and so are the weights of an adjacency.
-    weight = graph.weight if graph.adjacency or graph.weight is None else graph.weight.clone()
+    is_snapshot = isinstance(graph.layout, Adjacency)
+    weight = graph.weight if is_snapshot or graph.weight is None else graph.weight.clone()
     _entries[layer] = _Entry(settings, (x.clone(), graph.pairs, weight), result)
     return result
 

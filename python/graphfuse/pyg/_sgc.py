@@ -1,17 +1,15 @@
 """The simplified convolutions: a fixed polynomial of P, then one linear map."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptTensor
 
-from .._ops.propagate.schedule import Schedule
+from .._ops.propagate.spec import Schedule
 from . import _results
 from ._linear import add_bias, commutes
-from ._normalized import NormalizedLayer, run
+from ._normalized import NormalizedLayer, propagation
 
 
 class _PolynomialThenLinear(NormalizedLayer):
@@ -20,7 +18,7 @@ class _PolynomialThenLinear(NormalizedLayer):
     def _coefficients(self) -> list[float]:
         raise NotImplementedError
 
-    def _by_messages(self, x: Tensor, adjacency: Any, weight: Tensor | None) -> Tensor:
+    def _by_messages(self, x: Tensor, adjacency: Adj, weight: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     def reset_parameters(self) -> None:
@@ -40,17 +38,15 @@ class _PolynomialThenLinear(NormalizedLayer):
         coefficients = self._coefficients()
         schedule = Schedule.polynomial(coefficients)
         keeps = self.cached and _results.may_keep(x)
-        graph = self._edges(x, edge_index, edge_weight, None if keeps else self.K)
-        dtype = self._weight_dtype(x, edge_index, edge_weight)
-        if keeps and not graph.learns_weight():
+        edges, is_few = self._edges(x, edge_index, edge_weight, None if keeps else self.K)
+        run = propagation(edges, is_few, dtype := self._weight_dtype(x, edge_index, edge_weight))
+        if keeps and not (edges.weight is not None and edges.weight.requires_grad):
             settings = (*coefficients, dtype)
-            h = _results.reuse(self, x, graph, settings, lambda: run(x, graph, schedule, dtype))
-            return self.lin(h)
+            return self.lin(_results.reuse(self, x, edges, settings, lambda: run(x, schedule)))
         # Projecting first adds a propagation to backward, so it must at least halve the width.
         if 2 * self.out_channels <= x.shape[-1] and commutes(self.lin, x, dtype):
-            out = run(functional.linear(x, self.lin.weight), graph, schedule, dtype)
-            return add_bias(out, self.lin.bias)
-        return self.lin(run(x, graph, schedule, dtype))
+            return add_bias(run(functional.linear(x, self.lin.weight), schedule), self.lin.bias)
+        return self.lin(run(x, schedule))
 
 
 class SGConv(_PolynomialThenLinear, pyg.SGConv):
@@ -61,7 +57,7 @@ class SGConv(_PolynomialThenLinear, pyg.SGConv):
     def _coefficients(self) -> list[float]:
         return [0.0] * self.K + [1.0]
 
-    def _by_messages(self, x: Tensor, adjacency: Any, weight: Tensor | None) -> Tensor:
+    def _by_messages(self, x: Tensor, adjacency: Adj, weight: Tensor | None) -> Tensor:
         for _ in range(self.K):
             x = self.propagate(adjacency, x=x, edge_weight=weight)
         return x
@@ -75,7 +71,7 @@ class SSGConv(_PolynomialThenLinear, pyg.SSGConv):
     def _coefficients(self) -> list[float]:
         return [self.alpha] + [(1 - self.alpha) / self.K for _ in range(self.K)]
 
-    def _by_messages(self, x: Tensor, adjacency: Any, weight: Tensor | None) -> Tensor:
+    def _by_messages(self, x: Tensor, adjacency: Adj, weight: Tensor | None) -> Tensor:
         h = x * self.alpha
         for coefficient in self._coefficients()[1:]:
             x = self.propagate(adjacency, x=x, edge_weight=weight)

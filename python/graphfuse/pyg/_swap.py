@@ -6,25 +6,28 @@ from torch import nn
 from torch_geometric.nn import MessagePassing
 
 from .. import pyg as drop_ins
-from .._accelerate import Fate
 from .._graph.formats import is_a
+from .._ops.propagate.pyg_guard import is_listener
 from . import _obstacles
-from ._attending import AttendingLayer
+from ._attention_base import AttendingLayer
 from ._base import FusedLayer
 
 _FUSED = {cls._pyg_class: cls for cls in (getattr(drop_ins, name) for name in drop_ins.__all__)}
 _PYG_CACHES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
 
 
-def swap_layers(model: nn.Module) -> Iterator[Fate]:
+def swap_layers(
+    model: nn.Module,
+) -> Iterator[tuple[str, nn.Module, bool, str | None, tuple[str, ...]]]:
+    """For each graph layer: its path, itself, whether it is now fused, why it was left, caveats."""
     for path, layer in model.named_modules():
-        if not isinstance(layer, MessagePassing):
+        if not isinstance(layer, MessagePassing) or is_listener(layer):
             continue
         if reason := _why_left(layer):
-            yield Fate(path, layer, isinstance(layer, FusedLayer), reason)
+            yield path, layer, isinstance(layer, FusedLayer), reason, ()
         else:
             _swap(layer)
-            yield Fate(path, layer, True, caveats=tuple(_caveats(layer)))
+            yield path, layer, True, None, tuple(_caveats(layer))
 
 
 def _own_class(layer: MessagePassing) -> type:

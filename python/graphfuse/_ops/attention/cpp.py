@@ -2,16 +2,15 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
-from ..._backends import cpp
+from ..._core import cpp
+from ..._core.tensors import empty, widened
 from ..._graph.cpp import layout_of
 from ..._graph.structure import Adjacency, Size
-from ..._memory import empty, widened
 from ..propagate.cpp import CACHES
-from .kernels import KINDS, Inputs, Kept, Settings, keeps_tilt
+from .spec import KINDS, Inputs, Kept, Settings, differentiated, keeps_tilt
 
 _forward, _by_source, _by_target = (
     cpp.kernel(f"attention_{name}") for name in ("forward", "by_source", "by_target")
@@ -77,8 +76,7 @@ def _run(
 
 def _in_one_dtype(inputs: Inputs) -> Inputs:
     value = widened(inputs.value)
-    others: list[Any] = [x if x is None else x.to(value.dtype) for x in inputs[1:]]
-    return Inputs(value, *others)
+    return inputs._replace(value=value).map(lambda x: x.to(value.dtype))
 
 
 def forward(
@@ -104,13 +102,10 @@ def backward(
     for_attr: bool,
     for_proj: bool,
 ) -> Inputs:
-    wide, wanted = _in_one_dtype(inputs), (True,) * 4 + (for_attr, for_proj)
-    found: list[Any] = [
-        empty(x) if is_wanted and x is not None else None
-        for x, is_wanted in zip(wide, wanted, strict=True)
-    ]
-    problem = adjacency, wide, settings, kept, (widened(grad), d_scores), Inputs(*found)
+    wide = _in_one_dtype(inputs)
+    found = differentiated(wide, for_attr, for_proj).map(empty)
+    problem = adjacency, wide, settings, kept, (widened(grad), d_scores), found
     _run(_by_source, *problem)
     if kept.tilt is None:
         _run(_by_target, *problem)
-    return Inputs(*found)
+    return found

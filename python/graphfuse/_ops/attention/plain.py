@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
+from ..._core.tensors import compute_dtype
 from ..._graph.plain import sum_by_row
 from ..._graph.structure import Adjacency
-from ..._precision import compute_dtype
-from ..dropout import mask
+from ..dropout import spec as mask
 from ..edge_softmax.plain import exponentials
-from .kernels import Inputs, Kept, Settings, keeps_tilt
+from .spec import Inputs, Kept, Settings, differentiated, keeps_tilt
 
 _SLAB_ELEMENTS = 1 << 22  # bounds the per-edge temporaries, down to one column
 
@@ -133,11 +133,8 @@ def backward(
     for_attr: bool,
     for_proj: bool,
 ) -> Inputs:
-    wanted, grad = (True,) * 4 + (for_attr, for_proj), grad.to(kept.out.dtype)
-    found: list[Any] = [
-        grad.new_zeros(x.shape) if is_wanted and x is not None else None
-        for x, is_wanted in zip(inputs, wanted, strict=True)
-    ]
+    grad = grad.to(kept.out.dtype)
+    found = differentiated(inputs, for_attr, for_proj).map(lambda x: grad.new_zeros(x.shape))
     for h in range(grad.shape[1]):
         head, g = _Head(adjacency, inputs, settings, h), grad[:, h]
         peaks, inverses = kept.stats[:, h].index_select(0, head.i).split(1, 1)
@@ -147,8 +144,8 @@ def backward(
             dots += (head.gather(g, head.i, columns) * head.messages(columns)).sum(1, keepdim=True)
         ds = p * (k * dots - (g * kept.out[:, h]).sum(1, keepdim=True)[head.i])
         ds = head.unless_dropped(ds if d_scores is None else ds + d_scores[:, h, None], 0)
-        _add_gradients(head, g, p * k, ds, head.of(Inputs(*found)))
-    return Inputs(*found)
+        _add_gradients(head, g, p * k, ds, head.of(found))
+    return found
 
 
 def _add_gradients(head: _Head, g: Tensor, weights: Tensor, ds: Tensor, d: Inputs) -> None:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..._backends.cpp import kernel
-from .kernels import ACTIVATIONS, Epilogue
+from ..._core.cpp import kernel
+from .spec import ACTIVATIONS, Epilogue
 
 _dropout, _rectify = kernel("dropout"), kernel("rectify")
 

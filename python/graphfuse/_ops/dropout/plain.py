@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._precision import compute_dtype
-from . import mask
-from .kernels import Epilogue
+from ..._core.tensors import compute_dtype
+from . import spec
+from .spec import Epilogue
 
 _CHUNK = 1 << 22  # elements; bounds the hash's int64 temporaries
 
@@ -20,7 +20,7 @@ def dropout(
     for start in range(0, x.numel(), _CHUNK):
         chunk = slice(start, start + _CHUNK)
         value = x.view(-1)[chunk].to(dtype)
-        factors = 1.0 if seed is None else mask.factors(value, p, seed, first + start)
+        factors = 1.0 if seed is None else spec.factors(value, p, seed, first + start)
         if grad is None:
             out.view(-1)[chunk] = _activate(activation, value) * factors
         else:

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from ..._backends.cpp import kernel
+from ..._core.cpp import kernel
+from ..._core.tensors import empty, widened
 from ..._graph.cpp import layout_of
 from ..._graph.structure import Adjacency
-from ..._memory import empty, widened
 
 _softmax = kernel("edge_softmax")
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..._core.tensors import compute_dtype
 from ..._graph.plain import sum_by_row
 from ..._graph.structure import Adjacency, Structure
-from ..._precision import compute_dtype
 
 
 def exponentials(structure: Structure, score: Tensor) -> tuple[Tensor, Tensor, Tensor]:

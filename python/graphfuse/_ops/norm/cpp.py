@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..._backends.cpp import kernel
+from ..._core.cpp import kernel
+from ..._core.tensors import compute_dtype, empty
 from ..._graph.groups import Groups
-from ..._memory import empty
-from ..._precision import compute_dtype
 from ..dropout.cpp import fields
-from .kernels import Grad, Known, Norm
+from .spec import Grad, Known, Norm
 
 _forward, _backward, _affine = map(kernel, ["norm_forward", "norm_backward", "affine"])
 _moments, _row_dots, _grad_dots = map(kernel, ["moments", "row_dots", "grad_dots"])

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from ..._core.tensors import compute_dtype, total_dtype
 from ..._graph.groups import Groups
-from ..._precision import compute_dtype, total_dtype
 from ..dropout.plain import dropout
-from .kernels import Grad, Known, Norm
+from .spec import Grad, Known, Norm
 
 
 def widen(x: Tensor, affine: Tensor | None = None) -> Tensor:

@@ -6,15 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..._backends import cpp
-from ..._graph.cpp import laid_out
+from ..._core import cpp
+from ..._core.tensors import compute_dtype, empty, rounding_adds_up
+from ..._graph.cpp import layout_and_weights
 from ..._graph.groups import ONE_GROUP, Groups
 from ..._graph.structure import count_passes
-from ..._memory import empty
-from ..._precision import compute_dtype, rounding_adds_up
 from ..norm.cpp import moments
 from . import cpp_plan
-from .kernels import Operator, Result, Step
+from .spec import Operator, Result, Step
 
 _step, _iterate, _column_sums = map(cpp.kernel, ["step", "iterate", "column_sums"])
 _edge_dots = cpp.kernel("edge_dots")
@@ -44,7 +43,7 @@ def _plan_for(operator: Operator, x: Tensor, steps: int) -> cpp_plan.Plan:
 def _native(operator: Operator, plan: cpp_plan.Plan, passes: int) -> NativeOperator:
     """Valid for as long as `operator` lives."""
     adjacency, transposed, gain, *vectors, _ = operator
-    held = laid_out(adjacency, transposed, plan[:3], operator.row_scale.dtype, passes)
+    held = layout_and_weights(adjacency, transposed, plan[:3], operator.row_scale.dtype, passes)
     native = NativeOperator(*map(cpp.address, (*held, *vectors)), gain, *plan[3:])
     native.held = held
     return native

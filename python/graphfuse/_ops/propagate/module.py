@@ -1,21 +1,19 @@
 """`FusedGCNPlus`."""
 
-from typing import Any
-
 from torch import Tensor
 
-from ... import _axes, _fx
+from ..._core import checks
+from ..._core.public import FusedModule, leaf, public
+from ..._core.tensors import compute_dtype
 from ..._graph import intake
 from ..._graph.graph import Graph
-from ..._graph.groups import graphs_of
 from ..._graph.options import Rule
-from ..._precision import compute_dtype
-from ..._public import FusedModule, public
-from ..norm.module import FusedResNorm
-from .arguments import own_batch
-from .calls import Sharded, apply, graph_for, step_by_step
-from .pyg_tools import WithoutMessages
-from .schedule import Schedule, check_epilogue, check_every_step
+from ..._graph.structure import Edges
+from ..across_ranks import Sharded
+from ..norm.api import FusedResNorm
+from .api import apply, check_epilogue, check_every_step, graph_for, groups_for, step_by_step
+from .pyg_guard import WithoutMessages
+from .spec import Schedule
 
 
 @public()
@@ -71,47 +69,46 @@ class FusedGCNPlus(WithoutMessages, FusedModule):
         self.K, self.alpha, self.beta, self.repulsion = K, alpha, beta, repulsion
         self.norm, self.every_step, self.dropout = norm, every_step, dropout
         self.normalization, self.self_loops = normalization, self_loops
-        self.node_dim = _axes.checked(node_dim)
+        self.node_dim = checks.axis(node_dim)
 
     def reset_parameters(self) -> None:
         if self.norm is not None:
             self.norm.reset_parameters()
 
-    @_fx.leaf
+    @leaf
     def forward(
         self,
         x: Tensor,
-        edge_index: Any,
+        edge_index: object,
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
         """`edge_index` is a Graph, a ShardedGraph, or anything that Graph accepts."""
-        rows = _axes.as_rows("x", x, self.node_dim)
+        rows = checks.as_rows("x", x, self.node_dim)
         dropout = self.dropout if self.training else 0.0
         schedule = Schedule.gcn_plus(self.K, self.alpha, self.beta, self.repulsion, dropout)
         norm, own = self.norm, (self.normalization, bool(self.self_loops))
-        if schedule.repels() or (norm is not None and norm._accepts_batch()):
-            batch, batch_size = own_batch(edge_index, batch, batch_size)
-        graphs = graphs_of(rows, batch, batch_size)
+        is_per_graph = schedule.repels() or (norm is not None and norm._accepts_batch())
+        graphs = groups_for(rows, edge_index, batch, batch_size, is_per_graph)
         if edge_weight is not None and isinstance(edge_index, Graph):
             raise ValueError("edge_weight was given beside a Graph; use graph.with_weights(w)")
         intake.options_of(edge_index).check_layer(self, *own)
         graph = graph_for(rows, edge_index, edge_weight, *own)
         call = (rows, graph, schedule, *graphs)
         if norm is None:
-            return _axes.shaped_like(x, apply(*call)[0])
+            return checks.shaped_like(x, apply(*call)[0])
         if norm.node_dim not in (None, -2, rows.dim() - 2, rows.dim() - 2 - x.dim()):
             raise ValueError(
                 f"norm has node_dim={norm.node_dim}, but this layer has node_dim={self.node_dim}, "
                 f"another axis of shape {list(x.shape)}; pass node_dim to FusedGCNPlus"
             )
         check_epilogue(self.every_step, norm.activation, norm.dropout)
-        options, group = norm._options_for(rows, batch), norm._group
+        options, group = norm._options_for(rows, graphs[0]), norm._group
         if group is not None:
             group.check_graph(graph, self.every_step)
         if norm._must_be_called():
-            return _axes.shaped_like(x, self._calling_norm(norm, x, *call))
+            return checks.shaped_like(x, self._calling_norm(norm, x, *call))
         out, summary = apply(
             *call,
             norm=options,
@@ -121,11 +118,19 @@ class FusedGCNPlus(WithoutMessages, FusedModule):
             epilogue=norm._epilogue(x),
         )
         norm._track(summary)
-        return _axes.shaped_like(x, out)
+        return checks.shaped_like(x, out)
 
-    def _calling_norm(self, norm: FusedResNorm, x: Tensor, rows: Tensor, *problem: Any) -> Tensor:
+    def _calling_norm(
+        self,
+        norm: FusedResNorm,
+        x: Tensor,
+        rows: Tensor,
+        graph: Edges | Sharded,
+        schedule: Schedule,
+        batch: Tensor | None,
+        batch_size: int,
+    ) -> Tensor:
         """`forward` with `norm` called as a module, for hooks and subclasses to take effect."""
-        graph, schedule, batch, batch_size = problem
         graphs = () if batch is None else (batch, batch_size)
 
         def normalize(z: Tensor) -> Tensor:
@@ -134,7 +139,7 @@ class FusedGCNPlus(WithoutMessages, FusedModule):
         wide = rows.to(compute_dtype(x.dtype))
         with norm._inside(-2, graph._group if isinstance(graph, Sharded) else None):
             if not self.every_step:
-                return normalize(apply(wide, *problem)[0]).to(x.dtype)
+                return normalize(apply(wide, graph, schedule, batch, batch_size)[0]).to(x.dtype)
             check_every_step(rows)
             return step_by_step(wide, graph, schedule, batch, batch_size, normalize).to(x.dtype)
 

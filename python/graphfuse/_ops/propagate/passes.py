@@ -1,33 +1,21 @@
-"""Running a Recurrence and its adjoint, written once for every back end."""
+"""Running a Recurrence and its transpose one step at a time, on any back end."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._memory import empty
-from ..._precision import compute_dtype
-from ..norm.kernels import Grad, Known, Norm
-from .kernels import Operator, Result, Step
+from ..._core.tensors import compute_dtype, empty
+from ..norm.spec import Grad, Known, Norm
 from .recurrence import Recurrence
+from .spec import Operator, Step
 from .weight_gradient import WeightGradient
 
 
 class History(NamedTuple):
-    """What each step left behind. The states are not normalised: the next step does that."""
+    """What each step left behind. A state is stored before its ResNorm, applied on loading."""
 
     states: Tensor  # [K, N, D]
     norms: list[Norm]  # empty without ResNorm
-
-
-def linear(recurrence: Recurrence, z: Tensor, h: Tensor | None, eps: float | None) -> Result:
-    """Z_K, and with `eps` its moments. H is Z unless given. Memory does not grow with K."""
-    if recurrence.steps == 0:
-        out = z * recurrence.schedule.coefficients[0]
-    elif h is None and recurrence.is_polynomial:
-        return recurrence.iterate(z, False, eps)
-    else:
-        out, _ = stepwise(recurrence, z, h, keep=False)
-    return out, None if eps is None else recurrence.norm_kernels.moments(out, eps)
 
 
 def stepwise(
@@ -100,9 +88,6 @@ def backward(
     ResNorm needs the `history`. So does `weight_gradient`, which also needs Z as `first`.
     """
     kernels, norm_kernels, steps = recurrence.kernels, recurrence.norm_kernels, recurrence.steps
-    if steps and history is None and not separate_h and recurrence.is_polynomial:
-        return recurrence.iterate(grad, True, None)
-
     *gains, start = recurrence.schedule.coefficients
     states, norms = (history.states.unbind(), history.norms) if history else ((), [])
     d_h = empty(grad, dtype=compute_dtype(grad.dtype)).zero_()

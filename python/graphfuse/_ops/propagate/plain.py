@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._graph.groups import ONE_GROUP, Groups
 from ..._graph.plain import multiply
 from ..norm.plain import group_sums, moments, per_row, row_dots, widen
-from .kernels import Operator, Result, Step
+from .spec import Operator, Result, Step
 
 _CHUNK_ELEMENTS = 1 << 22  # bounds the per-edge temporaries of edge_dots
 

@@ -6,45 +6,112 @@ row in turn, so C divides D. With g_k = (P^T)^k g, the gradient is sum_k c_k g_k
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import _checks, _torch
-from ..._graph import formats, snapshots
-from ..._graph.edges import Edges
+from ..._core import checks
+from ..._core.library import Outputs
+from ..._core.tensors import as_matrix, compute_dtype, empty
 from ..._graph.groups import ONE_GROUP
-from ..._graph.options import Rule
-from ..._memory import as_matrix, empty
-from ..._precision import compute_dtype
-from ..library import Op, Outputs, differentiable_gradients
-from . import ops, reference
-from .kernels import Step
-from .recurrence import Recurrence
-from .schedule import Schedule
+from ..._graph.options import Loops, Rule
+from ..._graph.structure import Edges, Layout, Size
+from ..base import Backward, Gradients, GraphOp
+from . import spec
+from .recurrence import Recurrence, recurrence_on
+from .spec import ONE_HOP, Step
 from .weight_gradient import WeightGradient
 
-_ONE_HOP = Schedule([0.0, 1.0])
+
+class Arguments(NamedTuple):
+    x: Tensor
+    coefficients: Tensor
+    weight: Tensor | None
+    edges: Tensor
+    normalization: str | None
+    loops: Loops
+    fill: float
+    backend: str
 
 
-def _bind(x: Tensor, *inputs: Any) -> Recurrence:
-    weight, edges, *rule, backend = inputs[-6:]
-    return ops.bind(x, weight, edges, None, None, 1, *rule, *_ONE_HOP, None, backend)
+class _Polynomial(GraphOp[Arguments, Recurrence]):
+    name, signature, inputs = "polynomial", Arguments, ("x", "coefficients", "weight")
+
+    def size(self, args: Arguments) -> Size:
+        return args.x.shape[0], args.x.shape[0]
+
+    def bind(self, args: Arguments, layout: Layout) -> Recurrence:
+        rule = Rule(args.normalization, args.loops, args.fill)
+        return recurrence_on(self.adjacency(args, layout), args.x, args.backend, rule, ONE_HOP)
+
+    def check(self, args: Arguments) -> None:
+        x, coefficients = args.x, args.coefficients
+        checks.features("x", x)
+        fits = x.dim() == coefficients.dim() == 2 and coefficients.numel() > 0
+        if not fits or x.shape[1] % coefficients.shape[1]:
+            raise ValueError(
+                "this program was traced on [N, D] features and [K + 1, D] or [K + 1, 1] "
+                f"coefficients, got {list(x.shape)} and {list(coefficients.shape)}"
+            )
+        self.check_graph(x, args.edges, args.weight)
+        checks.same_device("coefficients", coefficients, "the feature tensor", x)
+
+    def forward(self, hop: Recurrence, args: Arguments) -> Outputs:
+        x, coefficients = _wide(args.x), args.coefficients
+        # On a CPU the coefficients are read at no cost, and one kernel call takes all the steps.
+        # That call skips a coefficient of 0, whereas `_horner` spreads the NaN of 0 * inf.
+        if x.is_cpu and coefficients.shape[1] == 1 < len(coefficients) and coefficients.all():
+            out = hop.kernels.plan(hop.operator(), coefficients[:, 0].tolist(), None, x)(x)[0]
+        else:
+            (out,) = deque(_horner(hop, x, coefficients, keep=False), maxlen=1)
+        return (out.to(args.x.dtype),)
+
+    def backward(self, hop: Recurrence, args: Arguments, given: Backward) -> Gradients:
+        x, coefficients, grad = _wide(args.x), args.coefficients, _wide(given.grad)
+        for_x, for_coefficients, for_weight = (name in given.wanted for name in self.inputs)
+        count, width = coefficients.shape
+        kernels, operator = hop.kernels, hop.operator().transpose()
+        needs_states = for_weight and count > 1
+        states = list(_horner(hop, x, coefficients[1:], keep=True)) if needs_states else []
+        collector = WeightGradient(hop) if for_weight else None
+        d_x, d_coefficients = empty(x) if for_x else None, empty(coefficients)
+        product, buffers = empty(x), (empty(x), empty(x))
+        # One coefficient for all columns needs only each row's dot product, which a step can take.
+        by_row = for_coefficients and width == 1
+        ones = x.new_ones(len(x) if width == 1 else x.numel() // width)
+        uncentered, dots = x.new_zeros(2, len(x)), None
+        for k in range(count):
+            if k:
+                if collector is not None:
+                    collector.add(0, grad, states.pop())
+                work = Step(grad, buffers[k % 2])
+                work = work._replace(dot_x=x, dot_moments=uncentered) if by_row else work
+                grad, (dots, _) = work.out, kernels.step(operator, work)
+            if by_row:
+                dots = hop.norm_kernels.row_dots(grad, x, uncentered) if dots is None else dots
+                d_coefficients[k : k + 1] = kernels.column_sums(dots[1, :, None], ones, ONE_GROUP)
+            elif for_coefficients:
+                terms = torch.mul(grad, x, out=product).view(-1, width)
+                d_coefficients[k : k + 1] = kernels.column_sums(terms, ones, ONE_GROUP)
+            if d_x is not None and k:  # not addcmul, which may round each thread's tail differently
+                d_x += _scale(grad, coefficients[k], product)
+            elif d_x is not None:
+                _scale(grad, coefficients[k], d_x)
+        return {
+            "x": None if d_x is None else d_x.to(args.x.dtype),
+            "coefficients": d_coefficients,
+            "weight": None if collector is None else collector.result(args.weight),
+        }
+
+    def formula(self, args: Arguments) -> Outputs:
+        graph = Edges(args.edges, args.weight, rule=Rule(args.normalization, args.loops, args.fill))
+        repeats = args.x.shape[1] // args.coefficients.shape[1]
+        return (spec.polynomial(args.x, graph, args.coefficients.repeat(1, repeats)),)
 
 
-def _check(x: Tensor, coefficients: Tensor, weight: Tensor | None, edges: Tensor, *_: Any) -> None:
-    _checks.features("x", x)
-    fits = x.dim() == coefficients.dim() == 2 and coefficients.numel() > 0
-    if not fits or x.shape[1] % coefficients.shape[1]:
-        raise ValueError(
-            "this program was traced on [N, D] features and [K + 1, D] or [K + 1, 1] "
-            f"coefficients, got {list(x.shape)} and {list(coefficients.shape)}"
-        )
-    formats.read_weighted(edges, weight)
-    _checks.same_device("the graph", edges, "the feature tensor", x)
-    _checks.same_device("coefficients", coefficients, "the feature tensor", x)
+polynomial = _Polynomial()
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -65,105 +132,3 @@ def _horner(hop: Recurrence, x: Tensor, coefficients: Tensor, *, keep: bool) -> 
         hop.kernels.step(hop.operator(), Step(z, out, h=_scale(x, coefficients[k], term)))
         z, spare = out, z
         yield z
-
-
-def _polynomial(hop: Recurrence, x: Tensor, coefficients: Tensor, *_: Any) -> Outputs:
-    wide = _wide(x)
-    # The host reads these for free, and one kernel call then takes all the steps. It would skip a
-    # zero, and with it a NaN that the other way spreads.
-    if x.is_cpu and coefficients.shape[1] == 1 < len(coefficients) and coefficients.all():
-        out = hop.kernels.plan(hop.operator(), coefficients[:, 0].tolist(), None, wide)(wide)[0]
-    else:
-        (out,) = deque(_horner(hop, wide, coefficients, keep=False), maxlen=1)
-    return (out.to(x.dtype),)
-
-
-def _backward(
-    hop: Recurrence, grad: Tensor, x: Tensor, coefficients: Tensor, *rest: Any
-) -> Outputs:
-    for_x, for_coefficients, for_weight, weight = rest[:4]
-    (count, width), storage, x, grad = coefficients.shape, x.dtype, _wide(x), _wide(grad)
-    kernels, operator = hop.kernels, hop.operator().transpose()
-    states = list(_horner(hop, x, coefficients[1:], keep=True)) if for_weight and count > 1 else []
-    collector = WeightGradient(hop) if for_weight else None
-    d_x, d_coefficients = empty(x) if for_x else None, empty(coefficients)
-    product, buffers = empty(x), (empty(x), empty(x))
-    # One coefficient for all columns needs only each row's dot product, which a step can take.
-    by_row = for_coefficients and width == 1
-    ones = x.new_ones(len(x) if width == 1 else x.numel() // width)
-    uncentered, dots = x.new_zeros(2, len(x)), None
-    for k in range(count):
-        if k:
-            if collector is not None:
-                collector.add(0, grad, states.pop())
-            work = Step(grad, buffers[k % 2])
-            work = work._replace(dot_x=x, dot_moments=uncentered) if by_row else work
-            grad, (dots, _) = work.out, kernels.step(operator, work)
-        if by_row:
-            dots = hop.norm_kernels.row_dots(grad, x, uncentered) if dots is None else dots
-            d_coefficients[k : k + 1] = kernels.column_sums(dots[1, :, None], ones, ONE_GROUP)
-        elif for_coefficients:
-            terms = torch.mul(grad, x, out=product).view(-1, width)
-            d_coefficients[k : k + 1] = kernels.column_sums(terms, ones, ONE_GROUP)
-        if d_x is not None and k:  # not addcmul, which may round each thread's tail differently
-            d_x += _scale(grad, coefficients[k], product)
-        elif d_x is not None:
-            _scale(grad, coefficients[k], d_x)
-    return (
-        None if d_x is None else d_x.to(storage),
-        d_coefficients if for_coefficients else None,
-        None if collector is None else collector.result().to(weight.dtype),
-    )
-
-
-def _backward_fake(_: Tensor, x: Tensor, coefficients: Tensor, *rest: Any) -> Outputs:
-    pairs = zip(rest[:3], (x, coefficients, rest[3]), strict=True)
-    return tuple(like.new_empty(like.shape) if is_wanted else None for is_wanted, like in pairs)
-
-
-_MATRIX = "Tensor? weight, Tensor edges, str? normalization, str loops, float fill, str backend"
-polynomial = Op(
-    f"polynomial(Tensor x, Tensor coefficients, {_MATRIX}) -> Tensor",
-    _bind,
-    _polynomial,
-    lambda x, *_: (x.new_empty(x.shape),),
-    _check,
-    _torch.NOT_CAPTURABLE,  # as `ops.iterate` is
-)
-polynomial_backward = Op(
-    "polynomial_backward(Tensor grad, Tensor x, Tensor coefficients, bool for_x, "
-    f"bool for_coefficients, bool for_weight, {_MATRIX}) -> (Tensor, Tensor, Tensor)",
-    _bind,
-    _backward,
-    _backward_fake,
-    tags=_torch.NOT_CAPTURABLE,
-)
-
-
-def _formula(x: Tensor, coefficients: Tensor, weight: Any, edges: Tensor, *rest: Any) -> Tensor:
-    per_column = coefficients.repeat(1, x.shape[1] // coefficients.shape[1])
-    return reference.polynomial(x, Edges(edges, weight, rule=Rule(*rest[:3])), per_column)
-
-
-def _save(ctx: Any, inputs: Sequence[Any], _: Outputs) -> None:
-    x, coefficients, weight, edges, *ctx.settings = inputs
-    ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in inputs[:3]]
-    ctx.save_for_backward(x, coefficients, weight, edges)
-    if ctx.binding is None and type(edges) is Tensor:  # the user's graph may be gone by backward
-        ctx.held = snapshots.structure_of(edges, (x.shape[0], x.shape[0]))
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-    x, coefficients, weight, edges = ctx.saved_tensors
-    rest = (ctx.held.edges if ctx.held else edges, *ctx.settings)
-    if torch.is_grad_enabled():
-        inputs = [x, coefficients, weight]
-        return differentiable_gradients(lambda *given: _formula(*given, *rest), inputs, grad)
-    found = polynomial_backward(
-        grad, x, coefficients, *ctx.wanted, weight, *rest, binding=ctx.binding
-    )
-    return [one if is_wanted else None for one, is_wanted in zip(found, ctx.wanted, strict=True)]
-
-
-polynomial.define_gradient(_save, _differentiate, inputs=(0, 1, 2))
-polynomial.define_for_onnx(lambda *inputs: (_formula(*inputs),))

@@ -1,21 +1,22 @@
 """A Schedule on one graph: its operator at each step."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from ... import _checks
+from ..._core import checks, compat
+from ..._core.tensors import compute_dtype, total_dtype
 from ..._graph.groups import ONE_GROUP, Groups
-from ..._graph.normalization import Normalized
+from ..._graph.normalization import Normalized, normalize
+from ..._graph.options import Rule
 from ..._graph.structure import Adjacency
-from ..._precision import total_dtype
-from ..dropout.kernels import Epilogue, dropout_kernels
-from ..dropout.mask import at_step
-from ..library import Binding
-from ..norm.kernels import NormOptions, norm_kernels
-from .kernels import Operator, Result, propagate_kernels
-from .schedule import REPULSION_HINT, Schedule
+from ..base import Binding
+from ..dropout.spec import Epilogue, at_step, dropout_kernels
+from ..norm.spec import NormOptions, norm_kernels
+from .spec import REPULSION_HINT, Operator, Result, Schedule, propagate_kernels
 
 
 class Recurrence(Binding):
@@ -34,14 +35,15 @@ class Recurrence(Binding):
         groups: Groups = ONE_GROUP,
         seed: Tensor | None = None,
     ) -> None:
-        self.kernels, self.norm_kernels = propagate_kernels(backend), norm_kernels(backend)
-        self._drop = dropout_kernels(backend).dropout
+        self.kernels, self.norm_kernels = propagate_kernels[backend], norm_kernels[backend]
+        self._drop = dropout_kernels[backend].dropout
         self.matrix, self.schedule, self.groups, self.seed = matrix, schedule, groups, seed
         self.steps, repels = len(schedule.coefficients) - 1, schedule.repels()
         self._plans: dict[Hashable, Callable[[Tensor], Result]] = {}
         self.every_step = every_step if self.steps else None
         # Whether every step is the same plain operator, so that one kernel call can take them all.
-        self.is_polynomial = seed is None and not (repels and groups.ids is not None)
+        is_plain = self.every_step is None and not (repels and groups.ids is not None)
+        self.is_polynomial = self.steps > 0 and seed is None and is_plain
 
         beta, repulsion, size = self._repulsion(num_nodes) if repels else (0.0, 0.0, num_nodes)
         self.tau = 1.0 if schedule.alpha is None else 1 / (1 + schedule.alpha + beta)
@@ -64,7 +66,7 @@ class Recurrence(Binding):
             self.schedule.check_size(num_nodes)
         else:
             sizes = ids.new_zeros(self.groups.size).index_add_(0, ids, torch.ones_like(ids))[ids]
-            _checks.require(
+            checks.require(
                 sizes.to(total_dtype(ids.device)).reciprocal() > beta,
                 f"beta must be below 1/N for the largest graph in the batch, got {beta}; "
                 + REPULSION_HINT,
@@ -72,7 +74,7 @@ class Recurrence(Binding):
             size = sizes.to(self.matrix.row_scale.dtype)
         strength = repulsion or beta * size
         if self.matrix.adjacency.weight is not None:
-            _checks.require(
+            checks.require(
                 ~(self.matrix.inverse_degree * strength > 1),  # a NaN spreads instead
                 "repulsion = beta * N must not exceed the smallest positive degree, or the "
                 "iteration diverges; lower it, or scale edge_weight up",
@@ -111,3 +113,25 @@ class Recurrence(Binding):
             diagonal -= operator.left / operator.gain
         adjacency = Adjacency.of(adjacency.structure, weight)
         return operator._replace(adjacency=adjacency, diagonal=diagonal)
+
+
+def recurrence_on(
+    adjacency: Adjacency,
+    z: Tensor,
+    backend: str,
+    rule: Rule,
+    schedule: Schedule,
+    every_step: NormOptions | None = None,
+    groups: Groups = ONE_GROUP,
+    seed: Tensor | None = None,
+) -> Recurrence:
+    """A training loop repeats one call, so a call that equals the last one gets its Recurrence."""
+    stream = compat.stream_of(z.device) if z.is_cuda else None
+    key = (z.dtype, stream, backend, rule, schedule, every_step)
+    is_repeatable, last = groups is ONE_GROUP and seed is None, adjacency.last_call
+    if is_repeatable and last is not None and last[0] == key:
+        return cast(Recurrence, last[1])
+    matrix = normalize(backend, replace(adjacency, last_call=None), rule, compute_dtype(z.dtype))
+    recurrence = Recurrence(backend, matrix, schedule, every_step, z.shape[0], groups, seed)
+    adjacency.last_call = (key, recurrence) if is_repeatable else None
+    return recurrence

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..._graph.structure import Adjacency
-from .kernels import Operator, Step
 from .recurrence import Recurrence
+from .spec import Operator, Step
 
 
 class WeightGradient:
@@ -35,7 +35,9 @@ class WeightGradient:
             centered = (source - (means if ids is None else means[ids])).to(source.dtype)
             self._on_inverse_degree += row_dots(grad, centered, uncentered)[1]
 
-    def result(self) -> Tensor:
+    def result(self, like: Tensor | None) -> Tensor:
+        """The gradient, in the dtype of the weights `like`."""
+        assert like is not None
         recurrence, matrix = self._recurrence, self._recurrence.matrix
         source, target = self._structure.edges
         row_scale = matrix.row_scale * recurrence.gain
@@ -49,7 +51,7 @@ class WeightGradient:
             d_log_inverse += self._on_loops * matrix.diagonal * recurrence.gain
             d_log_inverse += self._on_inverse_degree * matrix.inverse_degree * recurrence.push
             d_weight -= (d_log_inverse * matrix.inverse_degree)[target]
-        return d_weight if matrix.kept is None else d_weight * matrix.kept
+        return (d_weight if matrix.kept is None else d_weight * matrix.kept).to(like.dtype)
 
     def _line_sums(self, adjacency: Adjacency, *, transposed: bool) -> Tensor:
         # A gather rather than index_add, which is not deterministic on a GPU.

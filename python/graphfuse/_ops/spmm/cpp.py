@@ -1,18 +1,16 @@
 """`SpmmKernels` on the CPU: choose a layout, allocate the result, and call csrc/spmm/."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
-from ..._backends import cpp
-from ..._graph.cpp import laid_out
+from ..._core import cpp
+from ..._core.tensors import compute_dtype, empty, widened
+from ..._graph.cpp import layout_and_weights
 from ..._graph.structure import Adjacency, count_passes
-from ..._memory import empty, widened
-from ..._precision import compute_dtype
 from ..propagate import cpp_plan
 from ..propagate.cpp import CACHES
-from .kernels import Maxima, count_heads
+from .spec import Maxima, count_heads
 
 _sum, _max, _max_gradient = map(cpp.kernel, ["spmm_sum", "spmm_max", "spmm_max_gradient"])
 _weight_gradient = cpp.kernel("spmm_weight_gradient")
@@ -25,12 +23,14 @@ def _panel_bytes(plan: cpp_plan.Plan) -> int:
 
 
 def _gather(
-    kernel: Callable[..., None], adjacency: Adjacency, transposed: bool, x: Tensor, *more: Any
+    kernel: Callable[..., None], adjacency: Adjacency, transposed: bool, x: Tensor, *more: object
 ) -> Tensor:
     structure, width, heads = adjacency.structure, x.shape[1], count_heads(adjacency)
     size = structure.size[::-1] if transposed else structure.size
     plan = cpp_plan.choose(size, structure.edges.shape[1], width * x.element_size(), 1, CACHES)
-    matrix = laid_out(adjacency, transposed, plan[:3], compute_dtype(x.dtype), count_passes(x))
+    matrix = layout_and_weights(
+        adjacency, transposed, plan[:3], compute_dtype(x.dtype), count_passes(x)
+    )
     out, tuning = empty(x, size[1], width), (_panel_bytes(plan), plan.streams)
     kernel((size[1], width // heads), x.dtype, heads, *matrix, *tuning, x, *more, out)
     return out

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..._core.tensors import compute_dtype
 from ..._graph.plain import multiply, sum_by_row
 from ..._graph.structure import Adjacency
-from ..._precision import compute_dtype
-from .kernels import Maxima, count_heads
+from .spec import Maxima, count_heads
 
 _SLAB_ELEMENTS = 1 << 22  # bounds the per-edge temporaries, down to one column
 

@@ -1,0 +1,52 @@
+"""The edges that a file holds, and the limit on its nodes, which docs/limits.md states."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import graphfuse as gf
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
+_NODES_IN_ANY_FILE = 2**22
+_NODES_PER_ENTRY = 100
+
+
+class FileEdges(NamedTuple):
+    pairs: Tensor  # [2, E], row 0 the source
+    weight: Tensor | None = None
+    stated_nodes: int | None = None
+
+    @staticmethod
+    def of_matrix(matrix: "sparray") -> "FileEdges":
+        """An edge for each nonzero, as in a Graph."""
+        num_edges = gf.Graph(matrix, normalization=None).num_edges  # SciPy trusts the ids
+        if num_edges != (entries := matrix.tocoo()).nnz:
+            entries = entries.tocsr()
+            entries.eliminate_zeros()
+            entries = entries.tocoo()
+        pairs = torch.from_numpy(np.stack([entries.col, entries.row]))
+        return FileEdges(pairs, torch.tensor(entries.data), matrix.shape[0])
+
+    def count_nodes(self) -> int:
+        """After checking the ids, and the form of the weights."""
+        graph = gf.Graph(self.pairs, self.weight, num_nodes=self.stated_nodes, normalization=None)
+        return graph.num_sources
+
+
+def check_size(rows: int, columns: int, entries: int) -> None:
+    """A few bytes of a file can ask for any number of nodes, each of which costs features."""
+    if rows != columns:
+        raise ValueError(
+            f"a graph's matrix must be square, but this one is rectangular, {rows} x {columns}"
+        )
+    if rows == 0:
+        raise ValueError("it has no nodes")
+    if rows > (limit := max(_NODES_IN_ANY_FILE, _NODES_PER_ENTRY * entries)):
+        raise ValueError(
+            f"it has {rows:,} nodes, and the limit for {entries:,} entries is {limit:,}; "
+            "correct the size, or number the nodes without gaps"
+        )
