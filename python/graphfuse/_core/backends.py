@@ -118,7 +118,8 @@ def builder_for(device: torch.device) -> str:
 
 
 def _default() -> str:
-    return _checked(os.environ.get("GRAPHFUSE_BACKEND") or "auto", "GRAPHFUSE_BACKEND")
+    name = os.environ.get("GRAPHFUSE_BACKEND")
+    return _checked(name, "GRAPHFUSE_BACKEND") if name else "auto"
 
 
 @compat.constant_when_compiled

@@ -35,6 +35,7 @@ assert_on_device = _private("_assert_async")
 is_graph_retained = _private("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 _backward_task = _private("_C._current_graph_task_id", lambda: -1)
 is_vmap_or_grad_active = _private("_C._are_functorch_transforms_active", lambda: False)
+_is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 core_library = _private("_C.__file__", "")
 stored_indices, stored_values = _private("Tensor._indices"), _private("Tensor._values")
 _count_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
@@ -76,12 +77,12 @@ def is_capturing(x: Tensor) -> bool:
 
 def is_traced(x: Tensor) -> bool:
     """Whether this call is being recorded, so that nothing may be served from a cache."""
-    return values_are_hidden() or torch.jit.is_tracing() or isinstance(x, _FakeTensor) or x.is_meta
+    return values_are_hidden() or _is_tracing() or isinstance(x, _FakeTensor) or x.is_meta
 
 
 def is_exporting_onnx() -> bool:
     """By either exporter. Both record the call, which is far quicker to rule out."""
-    return is_recorded() and _in_onnx_export()
+    return (torch.compiler.is_compiling() or _is_tracing()) and _in_onnx_export()
 
 
 def needs_dispatcher(*tensors: Tensor | None) -> bool:
@@ -90,7 +91,7 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
         if x is not None and (type(x) not in _PLAIN or not _has_storage(x) or x.is_meta):
             return True
     is_watched = _count_dispatch_modes() or torch.overrides.has_torch_function_unary(tensors[0])
-    return bool(is_watched or is_transformed() or torch.jit.is_tracing())
+    return bool(is_watched or is_transformed() or _is_tracing())
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
@@ -105,7 +106,7 @@ def is_in_memory(x: Tensor) -> bool:
 
 def is_recorded() -> bool:
     """Whether a compiler or a trace records this call, so that it cannot check any value."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or _is_tracing()
 
 
 def tracks_gradients(*tensors: Tensor | None) -> bool:

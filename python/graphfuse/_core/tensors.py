@@ -55,6 +55,11 @@ def stored(x: Tensor) -> Tensor:
     return x if x.is_contiguous() and not x.is_neg() and x.data_ptr() else empty(x).copy_(x)
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which takes a microsecond even if it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def widened(x: Tensor) -> Tensor:
     """For a kernel that is not built for 16 bits."""
     return x if x.element_size() > 2 else empty(x, dtype=torch.float32).copy_(x)

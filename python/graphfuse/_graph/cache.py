@@ -139,4 +139,6 @@ def adjacency_of(pairs: Tensor, weight: Tensor | None, size: Bounds, layout: Lay
         or lookup(pairs.untyped_storage(), pairs, weight, size).layout
     )
     assert found is not None
-    return found if isinstance(found, Adjacency) else snapshots.take_weight(found, weight)[0]
+    if isinstance(found, Adjacency):
+        return found
+    return Adjacency.of(found) if weight is None else snapshots.take_weight(found, weight)[0]

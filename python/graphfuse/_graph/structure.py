@@ -80,6 +80,10 @@ class Edges(NamedTuple):
     def structure(self) -> Structure | None:
         return self.layout.structure if isinstance(self.layout, Adjacency) else self.layout
 
+    @property
+    def unweighted_layout(self) -> Layout:
+        return self.layout if self.weight is None else self.structure
+
     def with_weight(self, weight: Tensor | None) -> "Edges":
         return Edges(self.pairs, weight, self.size, self.structure, self.rule)
 

@@ -1,6 +1,8 @@
 """The one way from an op's arguments to its kernels, through autograd and torch.library."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -99,6 +101,7 @@ class Op(Generic[A, B]):
     def __init__(self) -> None:
         self._register()
         self._gradient = _Gradient(self)
+        self._run_backward = compat.on_one_thread_if_forked(self.backward)
 
     def __call__(self, args: A, layout: Layout = None, bound: B | None = None) -> Sequence[Any]:
         """The outputs. One that was not wanted is None, or an empty tensor."""
@@ -106,14 +109,15 @@ class Op(Generic[A, B]):
             _refuse_other_modes(args)
             if torch.jit.is_tracing() or compat.is_exporting_onnx():
                 raise RuntimeError("a trace cannot record a ShardedGraph or a process_group")
-        elif not compat.is_eager(*[args[i] for i in self._tensors]):
+        elif torch.compiler.is_compiling() or compat.needs_dispatcher(*self._tensors_of(args)):
             return self._dispatch(args)
         return self._track(args, layout, bound, False)
 
     def _register(self) -> None:
         kinds = map(library.schema_type, self.signature.__annotations__.values())
         self._tensors = [i for i, kind in enumerate(kinds) if kind.startswith("Tensor")]
-        self._inputs = [self.signature._fields.index(name) for name in self.inputs]
+        self._tensors_of = _getter(self._tensors)
+        self._inputs_of = _getter([self.signature._fields.index(name) for name in self.inputs])
         self._overload = library.define(
             self.name,
             self.signature,
@@ -141,7 +145,8 @@ class Op(Generic[A, B]):
         return self._track(args, None, None, True)
 
     def _track(self, args: A, layout: Layout, bound: B | None, dispatches: bool) -> Outputs:
-        inputs = [args[i] for i in self._inputs]
+        """Runs the op under autograd. If it `dispatches`, the dispatcher calls the kernels."""
+        inputs = self._inputs_of(args)
         for x in inputs if torch.is_grad_enabled() else ():
             if x is not None and x.requires_grad:
                 extra: list[Tensor | None] = []
@@ -156,9 +161,12 @@ class Op(Generic[A, B]):
             with compat.below_autograd():
                 return None, self._dispatch(args)
         if args[0].numel() == 0:
-            return None, tuple(None if x is None else x.zero_() for x in self.fake(args))
+            return None, self._zeros(args)
         bound = bound or self.bind(args, layout)
         return bound, self.forward(bound, args)
+
+    def _zeros(self, args: A) -> Outputs:
+        return tuple(None if x is None else x.zero_() for x in self.fake(args))
 
     def _run_and_save(
         self,
@@ -171,59 +179,60 @@ class Op(Generic[A, B]):
         bound, outputs = self._run(args, layout, bound, dispatches)
         ctx.set_materialize_grads(False)
         ctx.bound, ctx.held = bound, None if bound else self.hold(args)
-        ctx.wanted = [
-            name for name, is_on in zip(self.inputs, ctx.needs_input_grad[2:], strict=True) if is_on
-        ]
+        ctx.wanted = wanted = list(compress(self.inputs, ctx.needs_input_grad[2:]))
         # Tensors go through autograd, so that its hooks and its check of edits in place see them.
-        ctx.others, ctx.unsaved = list(args), {}
-        for name in self.linear_inputs(args, ctx.wanted, bound):
+        others, unsaved = list(args), {}
+        for name in self.linear_inputs(args, wanted, bound):
             if (x := getattr(args, name)) is not None:
-                ctx.unsaved[name], ctx.others[args._fields.index(name)] = x.shape, None
+                i = args._fields.index(name)
+                others[i], unsaved[i] = None, x.shape
         kept = map(library.unless_absent, self.kept(outputs)) if dispatches else self.kept(outputs)
-        ctx.save_for_backward(*[ctx.others[i] for i in self._tensors], *kept)
+        ctx.save_for_backward(*self._tensors_of(others), *kept)
         for i in self._tensors:
-            ctx.others[i] = None
+            others[i] = None
+        ctx.others, ctx.unsaved = others, unsaved
         # These outputs bypass autograd, because it adds overhead for each one that it sees.
         extra += outputs[self.num_differentiable :]
         return outputs[: self.num_differentiable]
 
     def _differentiate(self, ctx: Any, *grads: Tensor | None) -> Outputs:
-        bound = ctx.bound
-        found: Gradients = {}
-        if torch.is_grad_enabled() and bound and bound.spans_ranks:
+        if torch.is_grad_enabled() and ctx.bound and ctx.bound.spans_ranks:
             raise RuntimeError(
                 "second derivatives (create_graph=True) are not supported with a ShardedGraph or "
                 "a process_group"
             )
+        found: Gradients = {}
         for grad in grads:
             if grad is not None:
                 args, kept = self._restored(ctx, grad)
                 given = Backward(grads, kept, ctx.wanted)
-                found = self._gradients(bound, args, given, is_linear=bool(ctx.unsaved))
+                found = self._gradients(ctx.bound, args, given, is_linear=bool(ctx.unsaved))
                 break
         if not compat.is_graph_retained():
             ctx.bound = ctx.held = None  # or a loss that is kept would keep the layout
-        return None, None, *[found.get(name) for name in self.inputs]
+        return None, None, *map(found.get, self.inputs)
 
     def _restored(self, ctx: Any, grad: Tensor) -> tuple[A, Outputs]:
         """Forward's arguments, with a tensor of the right shape for each that was not saved."""
-        values, saved, fields = ctx.others.copy(), ctx.saved_tensors, self.signature._fields
+        values, saved = ctx.others.copy(), ctx.saved_tensors
         for i, x in zip(self._tensors, saved, strict=False):
             values[i] = x
-        for name, shape in ctx.unsaved.items():
+        for i, shape in ctx.unsaved.items():
             fits = ctx.bound is not None and grad.shape == shape
-            values[fields.index(name)] = grad if fits else grad.new_empty(()).expand(shape)
+            values[i] = grad if fits else grad.new_empty(()).expand(shape)
         if ctx.held is not None:  # saved-tensor hooks may return a copy, which has no layout
-            values[fields.index("edges")] = ctx.held.edges
+            values[self.signature._fields.index("edges")] = ctx.held.edges
         return self.signature._make(values), saved[len(self._tensors) :]
 
     def _gradients(self, bound: B | None, args: A, given: Backward, is_linear: bool) -> Gradients:
-        grads, kept, wanted = given
-        if torch.is_grad_enabled() and not is_linear:
+        (grad, *others), kept, wanted = given
+        if (is_tracked := torch.is_grad_enabled()) and not is_linear:
             return self._through_formula(args, given)
-        if grads[0] is None:
-            grads = (self.fake(args)[0].zero_(), *grads[1:])  # type: ignore[union-attr]
-        flat = self._gradient.signature._make((*grads, *kept, *args, wanted))
+        if grad is None:
+            grad = self._zeros(args)[0]
+        elif bound and not is_tracked and grad.numel() and compat.is_eager(grad, *others):
+            return self._run_backward(bound, args, given)
+        flat = self._gradient.signature._make((grad, *others, *kept, *args, wanted))
         found = zip(self.inputs, self._gradient(flat, None, bound), strict=True)
         return {name: gradient for name, gradient in found if name in wanted}
 
@@ -324,6 +333,12 @@ class GraphOp(Op[A, B]):
     def hold(self, args: A) -> Structure | None:
         edges = args[args._fields.index("edges")]
         return snapshots.structure_of(edges, self.size(args)) if type(edges) is Tensor else None
+
+
+def _getter(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Tensor | None]]:
+    """With a single position, `itemgetter` would not return a sequence."""
+    first, *others = positions
+    return itemgetter(*positions) if others else itemgetter(slice(first, first + 1))
 
 
 def _refuse_other_modes(args: NamedTuple) -> None:

@@ -167,7 +167,8 @@ class ShardedGraph(Sharded):
             self._check_call(z, schedule, batch)
             recurrence = sharded_recurrence(shard, schedule, every_step, self.num_nodes, dtype)
             inner = Edges(shard.inner.structure.edges, rule=shard.rule)
-            iterate = iteration(z, inner, schedule, None, 1, every_step, bound=recurrence)
+            backend = backends.name_for(z.device)
+            iterate = iteration(backend, z, inner, schedule, None, 1, every_step, bound=recurrence)
             settings.update(_facts(z, z.requires_grad or (h is not None and h.requires_grad)))
             settings.update({"K": recurrence.steps, **schedule._asdict()}, every_step=every_step)
 

@@ -205,8 +205,7 @@ def attend(
         return out, weights.to(out.dtype) if wants_weights else None
     if inputs.edge_proj is not None and is_wide(inputs.edge_proj):
         inputs = with_term_formed(inputs)
-    keep = compat.tracks_gradients(*inputs)
-    layout = edges.layout if edges.weight is None else edges.structure
+    keep, layout = compat.tracks_gradients(*inputs), edges.unweighted_layout
     args = op.Arguments(*inputs, edges.pairs, *settings, backend, keep, wants_weights, new_loops)
     out, scores, *_ = op.attention(args, layout)
     if not wants_weights:

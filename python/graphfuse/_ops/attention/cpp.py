@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..._core import cpp
-from ..._core.tensors import empty, widened
+from ..._core.tensors import cast, compute_dtype, empty, widened
 from ..._graph.cpp import layout_of
 from ..._graph.structure import Adjacency, Size
 from ..propagate.cpp import CACHES
@@ -75,8 +75,8 @@ def _run(
 
 
 def _in_one_dtype(inputs: Inputs) -> Inputs:
-    value = widened(inputs.value)
-    return inputs._replace(value=value).map(lambda x: x.to(value.dtype))
+    dtype = compute_dtype(inputs.value.dtype)
+    return inputs.map(lambda x: x if x.dtype is dtype else empty(x, dtype=dtype).copy_(x))
 
 
 def forward(
@@ -89,7 +89,7 @@ def forward(
         tilt = empty(out) if keeps_tilt(inputs, settings, wants_scores) else None
         kept = Kept(empty(out), empty(out, len(out), heads, 2), tilt)
     _run(_forward, adjacency, wide, settings, kept, (out, scores))
-    return out.to(inputs.value.dtype), scores, kept
+    return cast(out, inputs.value.dtype), scores, kept
 
 
 def backward(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._core import checks
 from ..._core.library import Outputs
-from ..._core.tensors import compute_dtype, stored
+from ..._core.tensors import cast, compute_dtype, stored
 from ..._graph import derived
 from ..._graph.structure import Adjacency, Edges, Layout, Size
 from ..base import Backward, Binding, Gradients, GraphOp
@@ -43,15 +43,13 @@ class Arguments(NamedTuple):
 
     @property
     def inputs(self) -> Inputs:
-        return Inputs(
-            self.value, self.source, self.target, self.att, self.edge_attr, self.edge_proj
-        )
+        term = self.edge_attr, self.edge_proj
+        return Inputs(self.value, self.source, self.target, self.att, *term)
 
     @property
     def settings(self) -> Settings:
-        return Settings(
-            self.kind, self.factor, self.dropout, self.seed, self.edge_dropout, self.edge_seed
-        )
+        dropouts = self.dropout, self.seed, self.edge_dropout, self.edge_seed
+        return Settings(self.kind, self.factor, *dropouts)
 
 
 @dataclass
@@ -117,7 +115,7 @@ class _Attention(GraphOp[Arguments, _Bound]):
             for_attr="edge_attr" in given.wanted,
             for_proj="edge_proj" in given.wanted,
         )
-        return {name: getattr(found, name).to(getattr(inputs, name).dtype) for name in given.wanted}
+        return {x: cast(getattr(found, x), getattr(inputs, x).dtype) for x in given.wanted}
 
     def formula(self, args: Arguments) -> Outputs:
         edges = Edges(args.edges, None, self.size(args))
@@ -163,8 +161,10 @@ def check_edge_term(inputs: Inputs, edges: Tensor) -> None:
 def _check_shape(name: str, x: Tensor, shape: tuple[int | str, ...], value: Tensor) -> None:
     """A letter in `shape` stands for any size."""
     checks.floating(name, x)
-    pairs = zip(x.shape, shape, strict=False)
-    if x.dim() != len(shape) or not all(isinstance(b, str) or a == b for a, b in pairs):
+    fits = x.dim() == len(shape)
+    for found, wanted in zip(x.shape, shape, strict=False):
+        fits = fits and (isinstance(wanted, str) or found == wanted)
+    if not fits:
         raise ValueError(
             f"{name} must have shape [{', '.join(map(str, shape))}], got {list(x.shape)}; the "
             f"messages have [S, H, C] = {list(value.shape)}"

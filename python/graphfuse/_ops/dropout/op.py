@@ -80,7 +80,9 @@ class _Rectify(Op[RectifyArguments, Binding]):
         return out, bits if passes is None else None
 
     def backward(self, bound: Binding, args: RectifyArguments, given: Backward) -> Gradients:
-        return {"x": self.forward(bound, self.tangent(args._replace(x=given.grad), given.kept))[0]}
+        _, passes, p, seed, backend = args
+        passes = given.kept[0] if passes is None else passes
+        return {"x": self.forward(bound, RectifyArguments(given.grad, passes, p, seed, backend))[0]}
 
     def linear_inputs(self, *_: object) -> Sequence[str]:
         return ("x",)

@@ -29,7 +29,9 @@ def edge_softmax(score: Tensor, graph: object, *, num_targets: int | None = None
     intake.options_of(graph).check_unused("edge_softmax")
     edges = intake.edges_for(score, graph, intake.Need(None, num_targets, ("score", "num_targets")))
     op.check_rows(score, edges.pairs)
-    by_head = score[:, None] if score.dim() == 1 else score.flatten(1)
+    if score.dim() == 2:
+        return _apply(score, edges, num_targets)
+    by_head = score.unsqueeze(1) if score.dim() == 1 else score.flatten(1)
     return _apply(by_head, edges, num_targets).view_as(score)
 
 
@@ -38,4 +40,6 @@ def _apply(score: Tensor, edges: Edges, num_targets: int | None) -> Tensor:
     S, T = edges.size or (None, num_targets)
     if (backend := backends.name_for(score.device)) == backends.REFERENCE:
         return spec.formula(score, edges.pairs[1], T)
-    return op.edge_softmax(op.Arguments(score, edges.pairs, S, T, backend), edges.structure)[0]
+    return op.edge_softmax(
+        op.Arguments(score, edges.pairs, S, T, backend), edges.unweighted_layout
+    )[0]

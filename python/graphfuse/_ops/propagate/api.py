@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ..._core import backends, checks, compat
 from ..._core.public import leaf, public
-from ..._core.tensors import compute_dtype, state_dtype
+from ..._core.tensors import cast, compute_dtype, state_dtype
 from ..._graph import formats, intake
 from ..._graph.graph import Graph
 from ..._graph.groups import graphs_of, groups_of
-from ..._graph.options import UNSET, Normalization, SelfLoops
+from ..._graph.options import Normalization, SelfLoops
 from ..._graph.structure import Edges
 from ..across_ranks import Iteration, NormGroup, Sharded
 from ..dropout.spec import NO_EPILOGUE, Epilogue, at_step, draw_seed
@@ -255,7 +255,7 @@ def graph_for(
     if replaces:
         edges = edges.with_weight(formats.given_weight(edge_weight, Edges(edges.pairs), graph))
     options = intake.options_of(graph)
-    if options is UNSET and normalization is ... and self_loops is ...:
+    if options.normalization is options.self_loops is normalization is self_loops is ...:
         return edges
     rule = options.rule(normalization, self_loops)
     return edges if rule == edges.rule else edges._replace(rule=rule)
@@ -316,7 +316,7 @@ def apply(
     else:
         schedule.check_normalization(graph.rule.normalization)
         problem = z, graph, schedule, batch, batch_size, inner
-        if backends.is_reference():
+        if (backend := backends.name_for(z.device)) == backends.REFERENCE:
             out, moments = _by_formula(*problem, h, seed), None
         elif inner is not None and z.dim() > 2 and _is_small(z):
             return _every_step_together(z, graph, schedule, batch, batch_size, inner), None
@@ -326,13 +326,15 @@ def apply(
                 learns or schedule.dropout > 0 or (batch is not None and schedule.repels())
             )
             stores = len(schedule.coefficients) - 1 if is_stepwise else 1
-            out, moments = _by_matrix(op.iteration(*problem, seed), z, h, stores, inner, last)
+            out, moments = _by_matrix(
+                op.iteration(backend, *problem, seed), z, h, stores, inner, last
+            )
     summary = None
     if last is not None:
         out, summary = resnorm.apply(
             out, last, batch, batch_size, known=moments, fixed=fixed, group=group, epilogue=epilogue
         )
-    return out if out.dtype == storage else out.to(storage), summary
+    return cast(out, storage), summary
 
 
 def _by_matrix(
@@ -344,8 +346,7 @@ def _by_matrix(
     last: NormOptions | None,
 ) -> tuple[Tensor, Tensor | None]:
     """`run` on [..., N, D], and with `last` perhaps the moments. It stores its state so often."""
-    dtype = state_dtype(z.dtype, stores=stores, normalized=(inner or last) is not None)
-    z = z if dtype == z.dtype else z.to(dtype)
+    z = cast(z, state_dtype(z.dtype, stores=stores, normalized=(inner or last) is not None))
     if z.dim() == 2:
         out, moments, *_ = run(z, h, None if last is None else last.eps)
         return out, moments

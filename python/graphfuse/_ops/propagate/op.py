@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core import backends, checks, compat
+from ..._core import checks, compat
 from ..._core.library import Outputs
 from ..._core.tensors import as_matrix, compute_dtype, total_dtype
 from ..._graph.groups import ONE_GROUP, groups_of
@@ -142,6 +142,7 @@ iterate = _Iterate()
 
 
 def iteration(
+    backend: str,
     z: Tensor,
     graph: Edges,
     schedule: Schedule,
@@ -156,7 +157,6 @@ def iteration(
     keep = every_step is not None and compat.tracks_gradients(z, graph.weight)
     norm = None if every_step is None else [float(value) for value in every_step]
     problem = graph.weight, graph.pairs, batch, seed, batch_size, *graph.rule, *schedule, norm
-    backend = backends.name_for(z.device)
     return lambda z, h, eps: iterate(
         Arguments(z, h, eps, keep, *problem, backend), graph.layout, bound
     )
