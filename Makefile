@@ -8,14 +8,18 @@ PYTEST := OMP_WAIT_POLICY=passive .venv-test/bin/pytest -n auto --maxprocesses 4
 # Installs skip the byte-compiling of torch, so that only what is imported gets compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-compiled lint bench clean
+.PHONY: demo test test-slow test-compiled lint bench clean
 .PRECIOUS: .venv-%/created
 
 demo: .venv-demo/installed
 	.venv-demo/bin/graphfuse demo
 
 test: .venv-test/installed
-	$(PYTEST) --dist loadfile -m "not compiles" $(ARGS)
+	$(PYTEST) --dist loadfile -m "not compiles and not slow" $(ARGS)
+
+# Inductor, ONNX, subprocesses, the GPU's tests on a stand-in, and the rehearsal of its report.
+test-slow: .venv-test/installed
+	$(PYTEST) --dist loadfile -m slow $(ARGS)
 
 # Compiles the Triton kernels for GPUs that need not be there, then runs and inspects that code.
 test-compiled: .venv-test/installed

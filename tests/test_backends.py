@@ -74,6 +74,7 @@ def test_a_fast_back_end_does_all_the_work_itself(backend, device, monkeypatch):
     assert x.grad.isfinite().all()
 
 
+@pytest.mark.slow
 def test_importing_loads_no_optional_library():
     script = "import sys, graphfuse; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

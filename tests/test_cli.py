@@ -13,6 +13,7 @@ def test_info(capsys, cpp):
     assert re.search(r"cpp +works", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_demo(capsys):
     assert main(["demo"]) == 0
     assert float(re.search(r"test accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) > 80

@@ -162,6 +162,7 @@ def test_a_kernel_releases_the_gil():
         other.join()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_failed_allocation_raises_and_the_process_lives():
     script = """

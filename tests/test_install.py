@@ -90,6 +90,7 @@ assert entry(ctypes.CDLL(None)) == entry(ctypes.CDLL(torch._C.__file__)) is not 
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="is about Linux's loader")
 def test_a_runtime_that_torch_keeps_private_is_shared_too(cpp):
     subprocess.run([sys.executable, "-c", PRIVATE_RUNTIME], check=True)

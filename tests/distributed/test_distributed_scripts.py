@@ -12,6 +12,8 @@ from rank_pool import LOOPBACK, PATIENCE, RankPool, whole
 import graphfuse as gf
 from support import assert_close, features, random_edges
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -79,6 +79,7 @@ def test_checkpointing_and_a_retained_graph_draw_it_again(line, reentrant):
     assert torch.equal(x.grad, expected)
 
 
+@pytest.mark.slow
 def test_compiled_code_draws_afresh_and_backward_agrees():
     def lines(x):
         return torch.stack([gf.dropout(x, 0.5), gf.dropout(x, 0.5), gf.resnorm(x, dropout=0.5)])

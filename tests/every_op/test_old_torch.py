@@ -18,6 +18,7 @@ def test_compiled_code_is_right_with_graph_breaks(raw):
     assert_same_with_gradients(compiled(gf, x, graph), every_call(gf.reference, x, graph), [x])
 
 
+@pytest.mark.slow
 def test_inductor_sees_a_graph_that_is_edited_between_calls():
     model, x, edges = Model(), sample().detach(), random_edges(N, E)
 

@@ -8,9 +8,12 @@ import graphfuse as gf
 from support import assert_close, features, random_edges
 
 onnxruntime = pytest.importorskip("onnxruntime")
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
+    ),
+]
 
 
 class Everything(torch.nn.Module):
@@ -68,3 +71,18 @@ def test_an_extremum_with_fixed_shapes(reduce, tmp_path):
     torch.onnx.export(Extremum(), tuple(feed.values()), file, **options)
     (found,) = onnxruntime.InferenceSession(file).run(None, {k: v.numpy() for k, v in feed.items()})
     assert_close(torch.from_numpy(found), Extremum()(**feed))
+
+
+def test_dropout_inside_attention_is_drawn_by_the_file(tmp_path):
+    class Dropping(torch.nn.Module):
+        def forward(self, x, edges):
+            return gf.gat(x, x[..., 0], x[..., 0], edges, dropout=0.5)
+
+    feed = {"x": torch.ones(500, 1, 1), "edges": torch.arange(500).expand(2, -1).contiguous()}
+    file, options = str(tmp_path / "model.onnx"), {"input_names": list(feed), "dynamo": True}
+    torch.onnx.export(Dropping(), tuple(feed.values()), file, **options)
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(file, settings)
+    (found,) = session.run(None, {name: x.numpy() for name, x in feed.items()})
+    assert set(found.flatten().tolist()) == {0, 2}

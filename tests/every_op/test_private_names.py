@@ -6,6 +6,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 import graphfuse as gf
 
 
@@ -16,6 +18,7 @@ def test_no_other_module_names_one():
     assert [found for path in sources for found in private.findall(path.read_text())] == []
 
 
+@pytest.mark.slow
 def test_without_any_of_them_it_imports_and_computes():
     script = """
         import operator, torch

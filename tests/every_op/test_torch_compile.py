@@ -20,6 +20,7 @@ def test_every_function_compiles_whole(raw):
     assert_same_with_gradients(compiled(gf, x, graph), every_call(gf.reference, x, graph), [x])
 
 
+@pytest.mark.slow
 def test_inductor_forward_and_backward():
     model = Model(every_step=True)
     x, edges, weight = sample(), random_edges(N, E), weights()

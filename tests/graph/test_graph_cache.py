@@ -225,6 +225,7 @@ def test_an_edit_between_forward_and_backward_does_not_reach_the_gradient(x):
     assert torch.equal(torch.autograd.grad(out.sin().sum(), x)[0], expected)
 
 
+@pytest.mark.slow
 def test_graphs_computed_and_edited_under_inductor(x):
     layer = gf.FusedGCNPlus(1)
 
@@ -246,6 +247,7 @@ def test_graphs_computed_and_edited_under_inductor(x):
             assert_close(compiled(x, *graph), run(x, *twin))
 
 
+@pytest.mark.slow
 def test_gradients_through_graphs_computed_under_inductor(x):
     def run(lib, x, edges):
         for shift in range(1, 4):

@@ -114,6 +114,7 @@ def test_ctrl_c_as_a_layout_is_finished_frees_it(monkeypatch):
     assert freed == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 def test_a_forked_child_and_an_allocation_that_fails_in_the_builder():
     script = """

@@ -286,6 +286,7 @@ def test_heterogeneous_models(wrapper, iterations):
     assert len(iterations) == 2
 
 
+@pytest.mark.slow
 @each_layer
 def test_compile_and_export_with_edge_features(name):
     if torch.__version__ < "2.11":

@@ -81,6 +81,7 @@ def test_fx_traces_through_a_layer_where_it_can_in_pyg():
     assert_close(torch.fx.symbolic_trace(gf.accelerate(theirs))(x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx(dynamo, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
@@ -94,6 +95,7 @@ def test_onnx(dynamo, tmp_path):
     assert_close(torch.from_numpy(out), theirs(x, index))
 
 
+@pytest.mark.slow
 def test_onnx_of_a_model_that_holds_a_graph(tmp_path):
     class Model(torch.nn.Module):
         def __init__(self):

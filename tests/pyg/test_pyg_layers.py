@@ -270,6 +270,7 @@ def test_copies_and_pickles_work_and_carry_no_cache(name):
         assert torch.equal(call(clone, x, index), out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in BASIC if name not in ("LGConv", "SSGConv")])
 def test_fullgraph_compile_from_a_raw_edge_index(name):
     torch.compiler.reset()

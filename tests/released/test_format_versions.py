@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import pickletools
 
 import pytest
 import torch
 
 import graphfuse as gf
+from graphfuse import models
 
 GRAPH_FORMAT_1 = {
     "version": 1,
@@ -44,6 +46,16 @@ def test_a_newer_format_is_refused(stored, key):
 def test_pickles_name_only_public_paths():
     stored = gf.Graph(torch.tensor([[0], [1]])), gf.FusedGCNPlus(2, norm=gf.FusedResNorm())
     assert b"graphfuse._" not in pickle.dumps(stored)
+
+
+@pytest.mark.parametrize("norm", models.NORMS)
+@pytest.mark.parametrize("name", ["GCN", "GCNStar", "GraphSAGE", "GATv2", "APPNP", "GCNPlus"])
+def test_pickles_of_models_name_only_public_paths(name, norm):
+    stored = pickle.dumps(getattr(models, name)(4, 8, 3, norm=norm))
+    strings = [value for _, value, _ in pickletools.genops(stored) if isinstance(value, str)]
+    paths = [value for value in strings if value.startswith("graphfuse")]
+    assert "graphfuse.models" in paths
+    assert [path for path in paths if "._" in path] == []
 
 
 @pytest.mark.parametrize("function", [gf.resnorm, gf.reference.propagate, gf.use_backend])

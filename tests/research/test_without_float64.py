@@ -80,6 +80,7 @@ def test_train(tmp_path, capsys):
     assert "test accuracy" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_demo(monkeypatch):
     for name, value in {"_NODES": 200, "_STEPS": 2, "_EPOCHS": 1}.items():
         monkeypatch.setattr(demo, name, value)

@@ -14,6 +14,8 @@ import torch
 from triton_cases import recorded_launches  # skips or fails without Triton
 
 # isort: split
+import pytest
+
 import gpu_report
 import graphfuse as gf
 import synthetic
@@ -21,6 +23,8 @@ import test_bench_tuning
 from graphfuse._tools.cli.measure import forward_backward
 from graphfuse_triton.core import runtime
 from graphfuse_triton.core.config import CUDA, Tuning
+
+pytestmark = pytest.mark.slow
 
 SECTIONS = {section.name: section for part in gpu_report.PARTS.values() for section in part}
 

@@ -17,6 +17,8 @@ from graphfuse._tools.cli import peers
 from graphfuse_triton.core import runtime
 from support import assert_close, check_against_reference, features, random_edges, seeded
 
+pytestmark = pytest.mark.slow
+
 TESTS_RUN = set()
 FUNCTIONS = {
     "resnorm": lambda api, x, graph: api.resnorm(x),

@@ -9,6 +9,8 @@ import synthetic
 from gpu.l2_model import Gather, mesh, small_graphs
 from gpu.tally import tally
 
+pytestmark = pytest.mark.slow
+
 
 def launches_of(edges, *shapes):
     """For each (width, dtype), the launches of one step."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ..core.config import VECTOR_BYTES, Tuning, fits_cache, padded_width, power_of_two
 
-_SECTOR_BYTES = 32  # the least that L2 delivers
-_TILE_REGISTERS = 8  # of one thread for one tile; a head that needs more takes further warps
+_SECTOR_BYTES = 32  # L2 delivers no fewer bytes at a time
+_TILE_REGISTERS = 8  # for one thread and tile; a head that needs more takes further warps
 _HELD_REGISTERS = 32  # for edge_proj, and as many for its gradient
 _MOST_WARPS = 16
 

@@ -26,13 +26,13 @@ class Scoring(NamedTuple):
     att: tl.tensor  # [R, C]
     factor: tl.tensor
     mask: Tiles | None  # from `load_mask`, for the weights
-    edge_mask: Tiles | None  # and for whole edges
+    edge_mask: Tiles | None  # from `load_mask`, for whole edges
     head: tl.tensor  # [R]
     column: tl.tensor  # [1, C]
     KIND: tl.constexpr
     HEADS: tl.constexpr
     WIDTH: tl.constexpr  # the columns of a head
-    PADDED: tl.constexpr  # and of its aligned copy
+    PADDED: tl.constexpr  # the columns of a head's aligned copy
     FEATURES: tl.constexpr
 
 
@@ -181,7 +181,9 @@ def _edge_term(s: Scoring, operand: tl.tensor, edge: tl.tensor, live: tl.tensor)
                 row = load_operand(s.edge_proj, at, live, s.column, s.KIND, s.PADDED, REAL)
                 term = add_product(term, load_numbers(s.edge_attr, features + f, live, REAL), row)
         if s.KIND != "gat" and s.column.shape[1] > s.WIDTH:
-            term = tl.where(s.column < s.WIDTH, term, 0.0)  # an infinite feature leaves NaN there
+            term = tl.where(
+                s.column < s.WIDTH, term, 0.0
+            )  # an infinite feature leaves NaN in the padding
     return term
 
 

@@ -101,7 +101,7 @@ def _sum_node(
     if not IS_PIECE or (BY_SOURCE and s.KIND == "gatv2"):  # a hub's row scales its pieces too
         operand_sum = scaled(s, operand_sum)
     operand_sum = tl.where(like(has_edges, operand_sum), operand_sum, 0.0)
-    if BY_SOURCE and s.KIND == "gatv2":  # its value is its source
+    if BY_SOURCE and s.KIND == "gatv2":  # gatv2's value is its source too
         value_sum += operand_sum
     return Sums(value_sum, operand_sum, bent, att_sum, proj_sums)
 

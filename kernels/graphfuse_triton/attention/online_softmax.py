@@ -55,7 +55,7 @@ def _store_results(
         tl.store(stats + 2 * at, peak, live)
         tl.store(stats + 2 * at + 1, inverse, live)
     if tilt is not None:
-        # In this form it is exactly 0 where all scores have one sign.
+        # In this form the tilt is exactly 0 where all scores have one sign.
         lean = weighted_up * total[:, None] - total_up[:, None] * weighted
         lean *= ((1 - factor) * inverse * inverse)[:, None]
         store_rows(tilt, at, live, column, lean, WIDTH)

@@ -14,7 +14,7 @@ class Tuning(NamedTuple):
     """The defaults are reasoned from an H100's specification; they have not been timed."""
 
     warp_size: int = 32
-    registers: int | None = 128  # unasked, ptxas spills to stay within fewer
+    registers: int | None = 128  # without this limit, ptxas spills to use fewer
     launch_programs: int = 1 << 21  # HIP allows fewer than 2^32 threads along an axis of a grid
     widest: int = 1024  # columns that one program holds in registers
     fit: bool = False  # shrink tiles to the data, which would recompile for each N

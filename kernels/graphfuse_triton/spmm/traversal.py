@@ -52,7 +52,7 @@ def spmm_kernel(
     KIND: tl.constexpr,
     HEADS: tl.constexpr,
     PADDED: tl.constexpr,  # the columns of a head in what is read
-    WIDTH: tl.constexpr,  # and in what is written
+    WIDTH: tl.constexpr,  # the columns of a head in what is written
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     NEIGHBOURS: tl.constexpr,

@@ -81,7 +81,7 @@ def is_traced(x: Tensor) -> bool:
 
 
 def is_exporting_onnx() -> bool:
-    """By either exporter. Both record the call, which is far quicker to rule out."""
+    """Both ONNX exporters trace the call, and tracing is far quicker to rule out."""
     return (torch.compiler.is_compiling() or _is_tracing()) and _in_onnx_export()
 
 
@@ -237,7 +237,7 @@ def may_recompute_anything() -> bool:
 
 @constant_when_compiled
 def _in_onnx_export() -> bool:
-    return torch.onnx.is_in_onnx_export()  # which Dynamo would take for False
+    return torch.onnx.is_in_onnx_export()  # Dynamo would take this call for False
 
 
 def untraced(function: Callable[P, T]) -> Callable[P, T]:

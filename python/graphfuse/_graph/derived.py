@@ -19,7 +19,7 @@ class Looped(NamedTuple):
     """The edges that are not loops, in their order, and then a loop for each of the first ids."""
 
     edges: Edges
-    kept: Tensor | None  # where the former stood; None if all edges were kept
+    kept: Tensor | None  # where the kept edges stood; None if all were kept
     num_loops: int
 
     @property
@@ -62,9 +62,9 @@ def _build_looped(structure: Structure) -> Looped:
 
 
 def _other_than_loops(structure: Structure) -> Tensor | None:
-    """Their positions. Indexing by a mask would make them in int64."""
+    """The positions of the edges that are not loops. `nonzero` would make them in int64."""
     pairs, loops = structure.edges, structure.loops
-    if structure.size[0] != structure.size[1]:  # whose loops are not recorded
+    if structure.size[0] != structure.size[1]:  # a rectangular graph does not record its loops
         loops = (pairs[0] == pairs[1]).nonzero()[:, 0]
     if loops is None or len(loops) == 0:
         return None
@@ -81,7 +81,7 @@ def turned_round(x: Tensor, edges: Edges) -> Edges:
 
 
 def without_duplicates(x: Tensor, edges: Edges) -> Edges:
-    """In any order."""
+    """Each distinct edge once, in any order."""
 
     def merge(pairs: Tensor, size: Size) -> Tensor:
         keys = pairs[1].long().mul(size[0]).add_(pairs[0])

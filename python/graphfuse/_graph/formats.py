@@ -168,7 +168,7 @@ def is_scipy(value: object) -> bool:
 
 
 def batch_of(adjacency: Any) -> Batch | None:
-    """None unless it is several graphs side by side, and knows so."""
+    """Each node's graph, if `adjacency` is a batch of PyG's or DGL's with more than one."""
     if is_a(adjacency, "torch_geometric.data", "Data") and adjacency.batch is not None:
         size = getattr(adjacency, "num_graphs", None)
         return None if size == 1 else Batch(adjacency.batch, size)
@@ -316,7 +316,7 @@ def _from_scipy(matrix: Any) -> Edges:
     stored = _scipy_as_stored(matrix)
     if stored.pairs.numel() == 0:
         return stored
-    check_ids(stored.pairs, stored.size)  # SciPy trusts them too
+    check_ids(stored.pairs, stored.size)  # SciPy would not check the ids
     merged = matrix.tocsr(copy=True)
     # An edit may have outdated these flags.
     merged.has_sorted_indices = merged.has_canonical_format = False

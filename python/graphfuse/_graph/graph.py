@@ -18,7 +18,7 @@ from .normalization import normalize
 from .options import Normalization, Options, SelfLoops
 from .structure import Adjacency, Edges, Size, Structure
 
-_FORMAT_VERSION = 2  # in which num_nodes may be a pair
+_FORMAT_VERSION = 2  # in this format, num_nodes may be a pair
 
 
 @public()
@@ -62,7 +62,9 @@ class Graph:
         if given is not None and stated is not None and given != stated:
             found = stated[0] if stated[0] == stated[1] else stated
             raise ValueError(f"num_nodes is {num_nodes}, but the adjacency has {found} nodes")
-        weight = edge_weight if isinstance(edge_weight, Parameter) else weight  # not a view of it
+        weight = (
+            edge_weight if isinstance(edge_weight, Parameter) else weight
+        )  # and not a view of it
         if weight is not None and weight.requires_grad and not isinstance(weight, Parameter):
             raise ValueError(
                 "these weights need a gradient, but a Graph would keep today's values for ever; "

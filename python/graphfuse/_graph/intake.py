@@ -30,7 +30,7 @@ class Need(NamedTuple):
 
 
 def options_of(graph: object) -> Options:
-    """Those of a Graph or a ShardedGraph. Any other graph has none."""
+    """The options of a Graph or a ShardedGraph. Any other graph has none."""
     return UNSET if type(graph) is Tensor else getattr(graph, "_options", UNSET)
 
 

@@ -17,7 +17,7 @@ _SCIPY_ARRAYS = {
 
 
 def arrays_of(matrix: Any) -> dict[str, Tensor] | None:
-    """Those it has of "offsets", "rows", "columns" and "values". Nothing is copied or checked.
+    """Whichever it has of "offsets", "rows", "columns" and "values". Nothing is copied or checked.
 
     None for anything but a matrix with fixed values.
     """

@@ -209,7 +209,7 @@ class Op(Generic[A, B]):
                 found = self._gradients(ctx.bound, args, given, is_linear=bool(ctx.unsaved))
                 break
         if not compat.is_graph_retained():
-            ctx.bound = ctx.held = None  # or a loss that is kept would keep the layout
+            ctx.bound = ctx.held = None  # otherwise a loss that is kept would keep the layout
         return None, None, *map(found.get, self.inputs)
 
     def _restored(self, ctx: Any, grad: Tensor) -> tuple[A, Outputs]:

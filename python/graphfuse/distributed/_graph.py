@@ -93,7 +93,7 @@ class ShardedGraph(Sharded):
             ranks, index[1], max(sizes), self._num_edges
         )
         index, weight = _partition.send_to_owners(ranks, index, weight, self._boundaries)
-        with torch.inference_mode(False):  # it may be used for training later
+        with torch.inference_mode(False):  # the graph may be used for training later
             self._shard = Shard(ranks, index, weight, self._boundaries, rule)
         self._group = NormGroup(ranks.group)
 
@@ -218,7 +218,7 @@ class ShardedGraph(Sharded):
             raise ValueError("dropout of edges is not supported with a ShardedGraph; use dropout=0")
 
     def __deepcopy__(self, memo: object) -> ShardedGraph:
-        return self  # it never changes
+        return self  # a ShardedGraph never changes
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -52,7 +52,7 @@ class AttendingLayer(FusedLayer):
         wants_weights: bool,
     ) -> str | None:
         if target is None and isinstance(adjacency, EdgeIndex):
-            return "the number of targets is unknown"  # its loops may add some
+            return "the number of targets is unknown"  # added loops may raise that number
         if reason := in_ends(self, x, target, adjacency, size):
             return reason
         if attr is not None and not _fits(attr, adjacency):
@@ -146,7 +146,7 @@ class AttendingLayer(FusedLayer):
 
 
 def count_targets(x: Tensor, adjacency: Adj, size: Size) -> int:
-    """Where the targets have no features."""
+    """T, for a call whose targets have no features."""
     if (stated := stated_size(adjacency, size)[1]) is not None:
         return stated
     return adjacency.num_targets if isinstance(adjacency, Graph) else x.shape[0]

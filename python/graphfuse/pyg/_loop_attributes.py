@@ -24,7 +24,7 @@ _PIECE = 1 << 22  # elements, which bounds the temporaries
 
 class _Shared(NamedTuple):
     result: Tensor
-    fill: Fill  # of a tensor, a copy
+    fill: Fill  # a copy, if it is a tensor
 
 
 def extend(attr: Tensor, looped: Looped, fill: Fill, matrix: Tensor | None = None) -> Tensor:
@@ -39,7 +39,7 @@ def extend(attr: Tensor, looped: Looped, fill: Fill, matrix: Tensor | None = Non
     is_recorded = not is_eager(*tensors) or compat.is_capturing(attr)
     if structure is None or matrix is not None or not is_fixed or is_recorded:
         others = attr if looped.kept is None else attr.index_select(0, looped.kept)
-        others = others if matrix is None else others @ matrix  # a sum commutes with it
+        others = others if matrix is None else others @ matrix  # a sum commutes with the matrix
         return torch.cat([others, _loop_rows(others, looped, fill)])
     memo = structure.memo
     if _KEY in memo:

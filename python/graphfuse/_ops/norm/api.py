@@ -125,7 +125,7 @@ class FusedResNorm(FusedModule):
     running_max_nstd: Tensor
     num_batches_tracked: Tensor
     _group: NormGroup | None = None
-    # For pickles that predate them.
+    # These defaults serve pickles that predate the options.
     activation: str | None = None
     dropout = 0.0
     node_dim: int | None = -2

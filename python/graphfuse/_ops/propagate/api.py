@@ -58,7 +58,7 @@ def _check_not_weights(x: object, graph: object, coefficients: object) -> None:
 
 
 def _count_edges(graph: Any) -> int:
-    """Of a Graph, a ShardedGraph or a raw graph."""
+    """`graph` is a Graph, a ShardedGraph or a raw graph."""
     return graph.num_edges if hasattr(graph, "_options") else formats.read(graph).pairs.shape[1]
 
 

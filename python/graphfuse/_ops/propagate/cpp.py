@@ -54,7 +54,9 @@ def step(operator: Operator, step: Step) -> tuple[Tensor | None, Tensor | None]:
     plan, stats, centered_sums = _plan_for(operator, z, 1), None, None
     if eps is not None or step.dot_x is not None:
         stats = empty(operator.row_scale, 3 if eps is None else 2, out.shape[0])
-    if power is not None and not plan.cluster_rows:  # their bits depend on the order of the rows
+    if (
+        power is not None and not plan.cluster_rows
+    ):  # the bits of sums over rows depend on their order
         centered_sums = empty(operator.row_scale, 1, out.shape[1])
     terms = (z, out, affine, sums, operator.groups.ids, h, h_gain)
     epilogue = (stats, *dots, eps or 0.0, centered_sums, power or 0.0)

@@ -25,7 +25,7 @@ from .weight_gradient import WeightGradient
 
 class Arguments(NamedTuple):
     z: Tensor
-    h: Tensor | None  # by default z
+    h: Tensor | None  # None stands for z
     eps: float | None  # if given, the moments of the result are wanted too
     keep: bool  # whether `every_step` returns its History
     weight: Tensor | None

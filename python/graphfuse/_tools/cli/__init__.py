@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     name = parser.prog
     try:
-        args = parser.parse_args(argv)  # slow, where it starts a GPU
+        args = parser.parse_args(argv)  # this call is slow where it starts a GPU
         name += f" {args.command}"
         limits.check_flags(args)
         return _COMMANDS[args.command][0].run(args)
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, torch.cuda.OutOfMemoryError) as error:
         problem = str(error) or "out of memory"
     except RuntimeError as error:
-        if "DefaultCPUAllocator" not in str(error):  # it has no exception class of its own
+        if "DefaultCPUAllocator" not in str(error):  # torch has no exception class for this
             raise
         problem = f"out of memory: {str(error).splitlines()[0]}"
     print(f"{name}: error: {problem}", file=sys.stderr)

@@ -52,7 +52,7 @@ class Dataset:
     def proportional_split(self, seed: int) -> Split:
         """60%, 20% and 20% of each class."""
         order, rank, size = self._shuffled(seed)
-        fifth = (5 * rank + 2) // size  # that which holds the middle of the node's place
+        fifth = (5 * rank + 2) // size  # a node goes where its middle falls
         return Split(order[fifth < 3], order[fifth == 3], order[fifth > 3])
 
     def _shuffled(self, seed: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -45,7 +45,7 @@ class Run:
 def build_model(settings: Settings, inputs: int, outputs: int) -> NodeClassifier:
     names = ("dropout", "norm", "e", "gamma", *MODEL_OPTIONS[settings.model])
     options = {name: getattr(settings, name) for name in names}
-    if settings.model == "appnp" and 0 < settings.alpha < 1:  # which only --teleport gives
+    if settings.model == "appnp" and 0 < settings.alpha < 1:  # only --teleport can give this
         options["teleport"] = 1 / (1 + options.pop("alpha"))
     return _MODELS[settings.model](inputs, settings.hidden, outputs, **options)
 

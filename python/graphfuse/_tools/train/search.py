@@ -15,7 +15,7 @@ from .safe_io import reading, staged
 from .settings import GRID, Settings
 
 FORMAT_VERSION = 1
-_FIRST_SEED = 1000  # apart from those that are reported, so that luck does not carry over
+_FIRST_SEED = 1000  # unlike the reported seeds, so that luck does not carry over
 _FINALISTS = 4  # one seed is noisy, so these few get more
 
 
@@ -71,7 +71,7 @@ class Search:
         return self.scores[trial]
 
     def _fingerprint(self) -> str:
-        """Of all that a trial depends on, besides the grid and its seed."""
+        """A hash of all that a trial depends on, besides the grid and its seed."""
         dataset, fixed = self.trainer.dataset, asdict(self.trainer.settings)
         fixed = {name: value for name, value in fixed.items() if name not in (*GRID, "dataset")}
         digest = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode())
@@ -103,5 +103,5 @@ class Search:
 
 
 def flags(point: Settings) -> str:
-    """Those that select this point of the grid."""
+    """The flags that select this point of the grid."""
     return " ".join(f"--{axis} {getattr(point, axis)}" for axis in GRID if point.uses(axis))
