@@ -15,7 +15,7 @@ from torch import Tensor
 
 import graphfuse as gf
 import synthetic
-from graphfuse import _files
+from graphfuse._tools import files
 from graphfuse._tools.cli import peers
 
 
@@ -130,7 +130,7 @@ def generated(name: str, size: str, cache: Path | None) -> Tensor:
 def _read(folder: Path, name: str) -> list[Tensor | None]:
     """The edges, then the features and the labels if a case trains on them."""
     if (matrix := folder / name / "adj.npz").exists():
-        return [_files.read(matrix).graph.pairs]
+        return [files.read(matrix).graph.pairs]
     if (labelled := folder / name / f"{name}.npz").exists():
         with np.load(labelled) as file:
             parts = file["edges"].T, file["node_features"], file["node_labels"]

@@ -106,9 +106,12 @@ def test_compiled_code_refuses_a_bad_graph():
 def test_a_compiled_call_names_the_revision_that_keys_torchs_disk_cache():
     """Or a backward that an earlier release compiled would be loaded for today's ops."""
     programs = []
-    torch.compile(gf.resnorm, backend=lambda program, _: programs.append(program) or program)(
-        sample()
-    )
+
+    def backend(program, _):
+        programs.append(program)
+        return program
+
+    torch.compile(gf.resnorm, fullgraph=True, backend=backend)(sample())
     assert f"revision = {library.REVISION}" in programs[0].code
 
 

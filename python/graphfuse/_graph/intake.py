@@ -41,6 +41,7 @@ def batch_of(graph: object) -> formats.Batch | None:
     return None if isinstance(graph, Tensor) else formats.batch_of(graph)
 
 
+@compat.untraced_on_old_torch
 def edges_for(
     x: Tensor, graph: object, need: Need, weight: object = None, reverse: bool = False
 ) -> Edges:

@@ -64,8 +64,8 @@ class GCNConv(NormalizedLayer, pyg.GCNConv):
 
         h = self.lin(x)  # dense, even if x is not
         if self._fuses(h, edge_index, edge_weight):
-            run = propagation(*self._edges(h, edge_index, edge_weight, 1), dtype)
-            return add_bias(run(h, ONE_HOP), self.bias)
+            edges, is_few = self._edges(h, edge_index, edge_weight, 1)
+            return add_bias(propagation(edges, is_few, dtype)(h, ONE_HOP), self.bias)
         adjacency, weight = self._normalized(x, edge_index, edge_weight)
         out = self.propagate(adjacency, x=h, edge_weight=weight)
         return out if self.bias is None else out + self.bias

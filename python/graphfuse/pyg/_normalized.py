@@ -55,10 +55,8 @@ class NormalizedLayer(FusedLayer):
         """`read_square` with this layer's Rule. Edges that go by messages are normalised."""
         rule = self._rule(adjacency, edge_weight)
         intake.options_of(adjacency).check_layer(self, rule.normalization, rule.loops != "none")
-        (pairs, weight, size, layout, _), is_few = read_square(
-            self, x, adjacency, edge_weight, hops
-        )
-        edges = Edges(pairs, weight, size, layout, rule)
+        given, is_few = read_square(self, x, adjacency, edge_weight, hops)
+        edges = Edges(given.pairs, given.weight, given.size, given.layout, rule)
         if not is_few:
             return edges, False
         dtype = self._weight_dtype(x, adjacency, edge_weight) or x.dtype
@@ -68,8 +66,8 @@ class NormalizedLayer(FusedLayer):
         self, x: Tensor, adjacency: Adj, edge_weight: OptTensor, hops: int = 1
     ) -> Propagation:
         """For calls that take so many `hops` each."""
-        dtype = self._weight_dtype(x, adjacency, edge_weight)
-        return propagation(*self._edges(x, adjacency, edge_weight, hops), dtype)
+        edges, is_few = self._edges(x, adjacency, edge_weight, hops)
+        return propagation(edges, is_few, self._weight_dtype(x, adjacency, edge_weight))
 
     def _weight_dtype(
         self, x: Tensor, adjacency: Adj, edge_weight: Tensor | None
@@ -101,9 +99,8 @@ class NormalizedLayer(FusedLayer):
     def _fused(
         self, x: Tensor, adjacency: Adj, edge_weight: Tensor | None, schedule: Schedule
     ) -> Tensor:
-        return self._propagation(x, adjacency, edge_weight, len(schedule.coefficients) - 1)(
-            x, schedule
-        )
+        hops = len(schedule.coefficients) - 1
+        return self._propagation(x, adjacency, edge_weight, hops)(x, schedule)
 
 
 def read_square(
