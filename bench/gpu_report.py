@@ -49,7 +49,9 @@ ON_A_GPU = ["tests/triton_backend/test_on_a_gpu.py"]
 PRIMITIVES = ["tests/triton_backend/test_triton_primitives.py"]
 EPOCHS = _bench("training", "epoch", "mini_batches")
 PROPAGATION = _bench("propagation", "gcn_plus", "dense_graph", "bfloat16", "fresh_edge_index")
-AGGREGATION = _bench("spmm", "spmm") + _bench("attention", "attention")
+AGGREGATION = (
+    _bench("spmm", "spmm") + _bench("attention", "attention") + _bench("messages", "layer")
+)
 RESNORM = _bench("resnorm", "resnorm", "relu_and_dropout")
 COMPILE = ("--compile-only",), 16
 PARTS = {

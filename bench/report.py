@@ -20,6 +20,7 @@ _TOPICS = {
     "resnorm": ("ResNorm and dropout", "#2f855a"),
     "aggregation": ("Aggregation", "#b7791f"),
     "attention": ("Attention, 4 heads of 32", "#6b46c1"),
+    "messages": ("Messages, D = 64", "#2c7a7b"),
     "layers": ("Layers where fusing gains least", "#4a5568"),
     "epochs": ("Training epochs", "#c53030"),
 }

@@ -1,6 +1,8 @@
 """mypy checks each back end against its op's contract here. Nothing imports this module."""
 
 from graphfuse._graph import cpp, plain, structure
+from graphfuse._ops.aggregate import cpp as aggregate_cpp
+from graphfuse._ops.aggregate.spec import AggregateKernels
 from graphfuse._ops.attention import cpp as attention_cpp
 from graphfuse._ops.attention import plain as attention_plain
 from graphfuse._ops.attention.spec import AttentionKernels
@@ -19,9 +21,19 @@ from graphfuse._ops.propagate.spec import PropagateKernels
 from graphfuse._ops.spmm import cpp as spmm_cpp
 from graphfuse._ops.spmm import plain as spmm_plain
 from graphfuse._ops.spmm.spec import SpmmKernels
-from graphfuse_triton import attention, dropout, edge_softmax, graph, norm, propagate, spmm
+from graphfuse_triton import (
+    aggregate,
+    attention,
+    dropout,
+    edge_softmax,
+    graph,
+    norm,
+    propagate,
+    spmm,
+)
 
 GRAPH: list[structure.GraphKernels] = [cpp, plain, graph]
+AGGREGATE: list[AggregateKernels] = [aggregate_cpp, aggregate]
 ATTENTION: list[AttentionKernels] = [attention_cpp, attention_plain, attention]
 DROPOUT: list[DropoutKernels] = [dropout_cpp, dropout_plain, dropout]
 EDGE_SOFTMAX: list[EdgeSoftmaxKernels] = [edge_softmax_cpp, edge_softmax_plain, edge_softmax]

@@ -6,6 +6,7 @@ from . import reference
 from ._accelerate import accelerate
 from ._core.backends import backend_for, describe_backends, use_backend
 from ._graph.graph import Graph
+from ._ops.aggregate.api import aggregate
 from ._ops.attention.api import dot_attention, gat, gatv2
 from ._ops.dropout.api import FusedDropout, dropout
 from ._ops.edge_softmax.api import edge_softmax
@@ -25,6 +26,7 @@ __all__ = [
     "FusedResNorm",
     "Graph",
     "accelerate",
+    "aggregate",
     "backend_for",
     "describe_backends",
     "dot_attention",

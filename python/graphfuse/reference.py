@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from ._core.backends import on_the_reference
 from ._core.public import leaf, public
+from ._ops.aggregate import api as _aggregate
 from ._ops.attention import api as _attention
 from ._ops.dropout import api as _dropout
 from ._ops.edge_softmax import api as _edge_softmax
@@ -26,6 +27,7 @@ def _twin(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return public(__name__)(leaf(on_the_reference(function)))
 
 
+aggregate = _twin(_aggregate.aggregate)
 dot_attention = _twin(_attention.dot_attention)
 dropout = _twin(_dropout.dropout)
 edge_softmax = _twin(_edge_softmax.edge_softmax)

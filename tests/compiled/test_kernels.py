@@ -13,6 +13,7 @@ from torch import bfloat16, float16, float32, float64
 
 import graphfuse as gf
 import hub_cases
+import message_cases
 from graphfuse_triton.dropout import elementwise, epilogue
 from support import TOLERANCE, check_against_reference, seeded
 
@@ -112,6 +113,21 @@ def test_backward_forms_the_very_scores_of_forward():
         d_query, _, d_value, *_ = torch.autograd.grad(call(gf, *leaves), leaves, grad)
     assert torch.equal(d_value, grad)
     assert not d_query.any()
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "width", "dtype"),
+    [
+        ("sm_90", "gine", 64, float32),
+        ("sm_90", "attention", 10, float64),
+        ("sm_80", "pna", 5, float32),
+        ("sm_80", "look up", 32, float32),
+    ],
+)
+def test_a_printed_message_matches_float64(target, name, width, dtype):
+    with emulator.gpu(target) as gpu, hooks.tuned_for("large graph"):
+        message_cases.check(message_cases.CASES[name], "triton", "cpu", width, dtype)
+    assert "aggregate_kernel" in {kernel.__name__ for kernel in gpu.executed}
 
 
 def test_fresh_memory_is_nan():

@@ -330,3 +330,36 @@ def run_half_precision_spmm(group):
 
 def test_spmm_adds_the_ranks_parts_in_float32(pool):
     pool.run(2, run_half_precision_spmm)
+
+
+def run_messages_and_attention(group, boundaries):
+    torch.manual_seed(0)
+    edges, mine = random_edges(N, 200), slice(group.rank(), None, group.size())
+    sharded, _ = both_graphs(group, edges, None, boundaries)
+    own, rows = sharded.own_nodes, [features(count, 4, dtype=torch.float64) for count in (N, 200)]
+
+    def run(api, graph, x, e):
+        outs = api.aggregate(
+            graph, lambda a, b, e: (a * b + e).tanh(), ("mean", "max"), source=x, target=x, edge=e
+        )
+        heads, term = x.unflatten(1, (2, 2)), e.unflatten(1, (2, 2))
+        out, weights = api.dot_attention(
+            heads, heads.sin(), heads.cos(), graph, edge_attr=term, return_weights=True
+        )
+        found = torch.cat([*outs, out.flatten(1)], 1), weights
+        return *found, *torch.autograd.grad(sum(y.square().sum() for y in found), (x, e))
+
+    parts = [x[part].requires_grad_() for x, part in zip(rows, (own, mine), strict=True)]
+    expected = run(gf.reference, edges, *(x.requires_grad_() for x in rows))
+    for found, all_rows, part in zip(
+        run(gf, sharded, *parts), expected, [own, mine] * 2, strict=True
+    ):
+        torch.testing.assert_close(found, all_rows[part], rtol=1e-11, atol=1e-11)
+    with pytest.raises(ValueError, match="pass a row for each"):
+        gf.aggregate(sharded, lambda a, b, e: e, edge=parts[1][group.rank() :])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_messages_and_attention_with_edge_features(pool, layout):
+    size, boundaries = LAYOUTS[layout]
+    pool.run(size, run_messages_and_attention, boundaries)

@@ -31,6 +31,9 @@ class Tuning(NamedTuple):
     head_programs: int = 1 << 14  # for a block of heads: some five times what a card holds at once
     term_elements: int = 1 << 24  # of the gradient in a projected edge term that exist at a time
 
+    # Messages
+    total_programs: int = 1 << 12  # that each write sums over all their edges: a card's worth
+
     # L2
     cache_bytes: int = 50 << 20  # on a GPU, replaced by the size that it reports
     slab_bytes: int = 128  # of a row, where slabs keep the gather in L2: one cache line

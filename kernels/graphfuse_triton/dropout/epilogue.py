@@ -65,7 +65,7 @@ def _times(x: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _expm1(x: tl.tensor) -> tl.tensor:
+def expm1(x: tl.tensor) -> tl.tensor:
     """For x <= 0. Near zero exp(x) - 1 cancels, so there it is Taylor's series."""
     TERMS: tl.constexpr = 12 if x.dtype == tl.float64 else 7
     series = tl.full(x.shape, 1, x.dtype)
@@ -75,7 +75,7 @@ def _expm1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _normal_cdf(x: tl.tensor) -> tl.tensor:
+def normal_cdf(x: tl.tensor) -> tl.tensor:
     return 0.5 + 0.5 * tl.erf(_times(x, 0.7071067811865476))
 
 
@@ -87,9 +87,9 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "leaky_relu":
         x = tl.where(x > 0, x, _times(x, 0.01))
     elif ACTIVATION == "elu":
-        x = tl.where(x > 0, x, _expm1(x))
+        x = tl.where(x > 0, x, expm1(x))
     elif ACTIVATION == "gelu":
-        x *= _normal_cdf(x)
+        x *= normal_cdf(x)
     return x
 
 
@@ -103,7 +103,7 @@ def _through_activation(grad: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr)
     elif ACTIVATION == "elu":
         grad = tl.where(x > 0, grad, grad * tl.exp(x))
     elif ACTIVATION == "gelu":
-        grad *= _normal_cdf(x) + _times(x, 0.3989422804014327) * tl.exp(-0.5 * x * x)
+        grad *= normal_cdf(x) + _times(x, 0.3989422804014327) * tl.exp(-0.5 * x * x)
     return grad
 
 

@@ -53,6 +53,9 @@ _GLOBAL_HOOKS = [
 _PROXY_KEY = _private("_C._TorchDispatchModeKey.PROXY", ())
 _mode_for = _private("_C._get_dispatch_mode", lambda _: None)
 _early_mode_for = _private("_ops._get_dispatch_mode_pre_dispatch", lambda _: None)
+DispatchMode = _private("utils._python_dispatch.TorchDispatchMode", object)
+without_storage = _private("Tensor._make_wrapper_subclass")
+no_torch_function = _private("_C._disabled_torch_function_impl")
 NOT_CAPTURABLE = [tag] if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) else []
 
 
@@ -142,6 +145,14 @@ def autograd_function(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def matmul_precision() -> object:
+    """The setting for float32. From torch 2.9 on, the old way to ask for it may raise."""
+    matmuls = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
+    if torch.__version__ < "2.9":
+        return torch.get_float32_matmul_precision()
+    return [getattr(matmul, "fp32_precision", None) for matmul in matmuls]
 
 
 def true_positions(mask: Tensor, count: int) -> Tensor:

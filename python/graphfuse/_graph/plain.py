@@ -21,7 +21,7 @@ class _Bags(NamedTuple):
     levels: list[Tensor]
 
 
-def _bags(structure: Structure, transposed: bool) -> _Bags:
+def bags_of(structure: Structure, transposed: bool) -> _Bags:
     def build() -> _Bags:
         columns, rows, _, num_rows = structure.ends(transposed)
         order, counts, levels = rows.argsort(stable=True), rows.bincount(minlength=num_rows), []
@@ -42,14 +42,14 @@ def _starts(counts: Tensor) -> Tensor:
 def multiply(adjacency: Adjacency, transposed: bool, x: Tensor) -> Tensor:
     """A x, or A^T x."""
     adjacency.structure.passes[transposed] += count_passes(x)
-    bags = _bags(adjacency.structure, transposed)
+    bags = bags_of(adjacency.structure, transposed)
     weight = None if adjacency.weight is None else adjacency.weight[bags.order].to(x.dtype)
     return _sum_bags(bags, bags.columns, x, weight)
 
 
 def sum_by_row(structure: Structure, transposed: bool, by_edge: Tensor) -> Tensor:
     """The rows of `by_edge`, [E, D], added up at each edge's target, or else at its source."""
-    bags = _bags(structure, transposed)
+    bags = bags_of(structure, transposed)
     return _sum_bags(bags, bags.order, by_edge, None)
 
 
@@ -65,7 +65,7 @@ def _sum_bags(bags: _Bags, ids: Tensor, x: Tensor, weight: Tensor | None) -> Ten
 
 def prepare(structure: Structure) -> None:
     for transposed in () if structure.edges.is_cpu else (False, True):
-        _bags(structure, transposed)
+        bags_of(structure, transposed)
 
 
 def degrees(adjacency: Adjacency) -> Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from contextlib import AbstractContextManager
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,12 +14,21 @@ from .._core import backends, compat
 from .._core.ranks import Ranks
 from .._graph.groups import Groups, groups_of
 from .._graph.options import Options
+from .._graph.structure import Edges
 from .dropout.spec import Epilogue, on_rank
 from .norm import op
 from .norm.spec import Grad, Known, Norm, NormKernels, NormOptions, norm_kernels
 
 # Takes z, h and eps, and returns the first outputs of graphfuse::iterate.
 Iteration = Callable[[Tensor, Tensor | None, float | None], Sequence[Tensor]]
+
+
+class OwnPart(NamedTuple):
+    """One rank's edges as a rectangular graph, and the rows for its sources, targets and edges."""
+
+    edges: Edges
+    rows: list[list[Tensor]]
+    rank: int
 
 
 class Sharded:
@@ -29,6 +39,8 @@ class Sharded:
     _check_options: Callable[..., None]
     _iteration: Callable[..., Iteration]
     _spmm: Callable[..., Tensor]
+    _own_part: Callable[..., AbstractContextManager[OwnPart]]
+    _as_given: Callable[[Tensor], Tensor]
 
 
 def with_phantom(x: Tensor) -> Tensor:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core import backends, checks
+from .._core import backends, checks, compat
 from .._core.public import public
 from .._core.ranks import Ranks
 from .._core.tensors import compute_dtype
 from .._graph import formats
 from .._graph.options import Normalization, Options, SelfLoops
 from .._graph.structure import Edges
-from .._ops.across_ranks import Iteration, NormGroup, Sharded, with_phantom
+from .._ops.across_ranks import Iteration, NormGroup, OwnPart, Sharded, with_phantom
 from .._ops.norm.spec import NormOptions
 from .._ops.propagate.op import iteration
 from .._ops.propagate.spec import Schedule
@@ -74,7 +75,7 @@ class ShardedGraph(Sharded):
             num_nodes = _stated_num_nodes(num_nodes, stated and formats.side(stated), cuts)
             size = None if num_nodes is None else (num_nodes, num_nodes)
             (nodes_seen, _), _ = formats.check_ids(index, size, is_part=True)
-            index, weight = _partition.sorted_by_target(index, _checked_weight(weight))
+            index, weight, order = _partition.sorted_by_target(index, _checked_weight(weight))
             settings.update(num_nodes=num_nodes, boundaries=cuts, normalization=rule.normalization)
             settings.update(
                 {"self_loops": rule.loops != "none", "the device type": index.device.type}
@@ -92,7 +93,8 @@ class ShardedGraph(Sharded):
         self._boundaries = cuts or _partition.balanced_boundaries(
             ranks, index[1], max(sizes), self._num_edges
         )
-        index, weight = _partition.send_to_owners(ranks, index, weight, self._boundaries)
+        index, self._edge_route = _partition.send_to_owners(ranks, index, order, self._boundaries)
+        weight = None if weight is None else self._edge_route.send(weight)
         with torch.inference_mode(False):  # the graph may be used for training later
             self._shard = Shard(ranks, index, weight, self._boundaries, rule)
         self._group = NormGroup(ranks.group)
@@ -201,13 +203,54 @@ class ShardedGraph(Sharded):
         args = spmm_op.Arguments(with_phantom(x), None, False, None, edges, reduce, backend)
         return spmm_op.spmm(args, None, binding)[0][: len(x)]
 
-    def _check_features(self, z: Tensor) -> None:
-        if z.shape[-2] != self._shard.num_rows:
+    @contextlib.contextmanager
+    def _own_part(
+        self, user: str, checked: Callable[[], list[list[Tensor]]], num_targets: int | None = None
+    ) -> Iterator[OwnPart]:
+        """For an op that runs on this rank's edges, once the rows that those need have arrived.
+
+        `checked()` gives this rank's tensors for the sources, for the targets and for the edges.
+        """
+        shard, route = self._shard, self._edge_route
+        with shard.ranks.together(self.device) as settings:
+            sources, targets, edge_rows = sides = checked()
+            self._options.check_unused(user)
+            if self._is_weighted:
+                raise ValueError(
+                    f"{user} uses only which edges there are, but the graph has weights"
+                )
+            if num_targets not in (None, shard.num_rows):
+                raise ValueError(
+                    f"num_targets is {num_targets}, but this rank owns {shard.num_rows}"
+                )
+            for x in (*sources, *targets):
+                self._check_features(x, node_dim=0)
+            for x in edge_rows:
+                checks.same_device("the graph", route.rows, "the edge features", x)
+                if len(x) != route.num_rows:
+                    raise ValueError(
+                        f"the edge features have {len(x)} rows, but this rank gave the "
+                        f"ShardedGraph {route.num_rows} edges; pass a row for each, in their order"
+                    )
+            settings["each input's row shape, dtype and need of a gradient"] = [
+                [(x.shape[1:], x.dtype, compat.tracks_gradients(x)) for x in side] for side in sides
+            ]
+        sources = [torch.cat([x, shard.halo.carry(x)]) for x in sources]
+        rows = [sources, targets, [route.carry(x) for x in edge_rows]]
+        with shard.ranks.together(self.device):
+            yield OwnPart(shard.with_halo(), rows, shard.ranks.rank)
+
+    def _as_given(self, by_edge: Tensor) -> Tensor:
+        """From a row for each edge of `_own_part`, one for each edge that this rank gave."""
+        return self._edge_route.carry(by_edge, backwards=True)
+
+    def _check_features(self, z: Tensor, node_dim: int = -2) -> None:
+        if (rows := z.shape[node_dim]) != self._shard.num_rows:
             raise ValueError(
-                f"the features have {z.shape[-2]} rows, but this rank owns {self._shard.num_rows} "
+                f"the features have {rows} rows, but this rank owns {self._shard.num_rows} "
                 "nodes of the ShardedGraph; pass the rows in graph.own_nodes"
             )
-        checks.same_device("the graph", self._shard.shared_rows, "the feature tensor", z)
+        checks.same_device("the graph", self._shard.halo.rows, "the feature tensor", z)
 
     def _check_call(self, z: Tensor, schedule: Schedule, batch: Tensor | None) -> None:
         self._check_features(z)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.ranks import Ranks
+from ._route import Route
 
 _HASHED_EDGES = 1 << 22  # at a time, which bounds the temporaries
 _MULTIPLIER = 0x2545F4914F6CDD1D
@@ -54,11 +55,11 @@ def count_by_owner(ids: Tensor, boundaries: Sequence[int]) -> Tensor:
     return torch.searchsorted(ids, ids.new_tensor(boundaries)).diff()
 
 
-def sorted_by_target(index: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """int32 edges whose order suits any boundaries."""
+def sorted_by_target(index: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+    """int32 edges whose order suits any boundaries, their weights, and where each stood."""
     index = index.int()
     order = index[1].argsort(stable=True)
-    return index[:, order], None if weight is None else weight[order]
+    return index[:, order], None if weight is None else weight[order], order.int()
 
 
 def fingerprint(index: Tensor, weight: Tensor | None) -> int:
@@ -88,11 +89,14 @@ def check_distinct(counts: Sequence[int], fingerprints: Sequence[int]) -> None:
 
 
 def send_to_owners(
-    ranks: Ranks, index: Tensor, weight: Tensor | None, boundaries: Sequence[int]
-) -> tuple[Tensor, Tensor | None]:
-    """From edges sorted by target, the edges of all ranks that end at this rank's nodes."""
+    ranks: Ranks, index: Tensor, order: Tensor, boundaries: Sequence[int]
+) -> tuple[Tensor, Route]:
+    """From `sorted_by_target`, the edges of all ranks that end at this rank's nodes.
+
+    The route takes anything that has a row for each edge, as those were given, the same way.
+    """
     sent, received = ranks.swap_counts(count_by_owner(index[1], boundaries))
     own = index.new_empty(2, sum(received))
     for ids, out in zip(index, own, strict=True):
         ranks.exchange(ids, sent, received, out)
-    return own, None if weight is None else ranks.exchange(weight, sent, received)
+    return own, Route(ranks, order, len(order), sent, received)

@@ -52,18 +52,20 @@ class ShardKernels:
         for slab, result in zip(z.split(width, 1), arrived.split(width, 1), strict=True):
             if operator.transposed:  # sum this rank's share of each halo row, for the row's owner
                 shares = self._multiply(crossing.transpose(), slab.contiguous())
-                shard.add_at_owners(shares, result.zero_())
+                shard.halo.add_back(shares, result.zero_())
             else:
-                result.copy_(self._multiply(crossing, shard.fetch(self._shared(slab, step.affine))))
+                result.copy_(
+                    self._multiply(crossing, shard.halo.send(self._shared(slab, step.affine)))
+                )
         if step.h is not None:
             arrived.add_(step.h, alpha=step.h_gain)
         # Centered sums would cover this rank only.
         return self._local.step(operator, step._replace(h=arrived, h_gain=1.0, power=None))
 
     def _shared(self, z: Tensor, affine: Tensor | None) -> Tensor:
-        rows = z.index_select(0, self._shard.shared_rows)
+        rows = z.index_select(0, self._shard.halo.rows)
         if affine is not None and len(rows):
-            self.norm.affine(rows, affine.index_select(1, self._shard.shared_rows), rows)
+            self.norm.affine(rows, affine.index_select(1, self._shard.halo.rows), rows)
         return rows
 
     def _multiply(self, crossing: Operator, z: Tensor) -> Tensor:

@@ -15,9 +15,10 @@ from .._graph import snapshots
 from .._graph.memo import memo_for
 from .._graph.normalization import Normalized, scales
 from .._graph.options import Rule
-from .._graph.structure import Adjacency, graph_kernels
+from .._graph.structure import Adjacency, Edges, graph_kernels
 from .._ops.propagate.spec import Operator
 from ._partition import count_by_owner
+from ._route import Route
 
 
 class Shard:
@@ -42,12 +43,11 @@ class Shard:
             self._scales = scales(self.inner, degree, rule, degree.dtype, wait=True)
         self.num_halo = len(halo)
 
-        # Rank r holds halo_counts[r] of our halo, and needs the next shared_counts[r] shared_rows.
-        self.halo_counts, self.shared_counts = ranks.swap_counts(count_by_owner(halo, boundaries))
-        wanted = ranks.exchange(halo, self.halo_counts, self.shared_counts)
-        self.shared_rows = wanted.long() - start
+        received, sent = ranks.swap_counts(count_by_owner(halo, boundaries))
+        wanted = ranks.exchange(halo, received, sent)
+        self.halo = Route(ranks, wanted.long() - start, self.num_rows, sent, received)
         _, col_scale, _, inverse_degree = self._scales
-        self._halo_scale = self.fetch(col_scale[self.shared_rows])
+        self._halo_scale = self.halo.send(col_scale[self.halo.rows])
         self.largest_inverse_degree = ranks.gather(inverse_degree.amax(0, True)).amax().cpu()
         buffer_rows = max(*self.crossing.structure.size, len(wanted))
         self.largest_buffer_rows = max(ranks.gather_objects(buffer_rows))
@@ -61,6 +61,7 @@ class Shard:
             return Adjacency.of(structure, None if weight is None else weight[chosen])
 
         is_inner, rows = (index[0] >= start) & (index[0] < stop), max(stop - start, 1)
+        self._is_inner = is_inner
         self.inner = adjacency(is_inner, index[0, is_inner] - start, rows)
         halo, positions = index[0, ~is_inner].unique(return_inverse=True)
         self.crossing = adjacency(~is_inner, positions.int(), len(halo))
@@ -76,14 +77,16 @@ class Shard:
         col_scale = self._memo.remember(("halo", dtype), lambda: self._halo_scale.to(dtype))
         return Operator(self.crossing, False, gain, self.matrix(dtype).row_scale, col_scale)
 
-    def fetch(self, shared: Tensor) -> Tensor:
-        """Send one row for each of `shared_rows`, and receive one for each halo node."""
-        return self.ranks.exchange(shared, self.shared_counts, self.halo_counts)
+    def with_halo(self) -> Edges:
+        """The edges in the order of their arrival. The sources are the own nodes, then the halo."""
 
-    def add_at_owners(self, halo: Tensor, total: Tensor) -> None:
-        """The transpose of `fetch`: add each halo row to its owner's row of `total`."""
-        received = self.ranks.exchange(halo, self.halo_counts, self.shared_counts)
-        # One rank at a time: its rows are distinct, so even a GPU adds in a fixed order.
-        parts = (x.split(self.shared_counts) for x in (self.shared_rows, received))
-        for rows, values in zip(*parts, strict=True):
-            total.index_add_(0, rows, values)
+        @torch.inference_mode(False)  # the edges may be used for training later
+        def build() -> Edges:
+            pairs = self.inner.structure.edges.new_empty(2, self.num_edges)
+            pairs[:, self._is_inner] = self.inner.structure.edges
+            pairs[:, ~self._is_inner] = self.crossing.structure.edges
+            pairs[0].add_(~self._is_inner, alpha=self.num_rows)
+            size = self.num_rows + self.num_halo, self.num_rows
+            return Edges.of(Adjacency.of(snapshots.take_structure(pairs, size)))
+
+        return self._memo.remember("with halo", build)

@@ -28,9 +28,9 @@ class ShardAggregation(Aggregation):
         out, width = super().add_up(wide, transposed), slab_width(shard, wide)
         for slab, result in zip(wide.split(width, 1), out.split(width, 1), strict=True):
             if transposed:  # sum this rank's share of each halo row, for the row's owner
-                shard.add_at_owners(self._cross(slab.contiguous(), True), result)
+                shard.halo.add_back(self._cross(slab.contiguous(), True), result)
             else:
-                result += self._cross(shard.fetch(slab.index_select(0, shard.shared_rows)), False)
+                result += self._cross(shard.halo.send(slab.index_select(0, shard.halo.rows)), False)
         return out.to(x.dtype)
 
     def _cross(self, x: Tensor, transposed: bool) -> Tensor:

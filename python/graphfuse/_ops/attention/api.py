@@ -1,6 +1,7 @@
 """`gat`, `gatv2` and `dot_attention`."""
 
 import math
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from ..._core.public import leaf, public
 from ..._core.tensors import compute_dtype
 from ..._graph import derived, formats, intake
 from ..._graph.structure import Edges
+from ..across_ranks import Sharded
 from ..dropout.op import DropoutArguments
 from ..dropout.op import dropout as drop
-from ..dropout.spec import draw_seed
+from ..dropout.spec import draw_seed, on_rank
 from ..edge_softmax.op import Arguments as SoftmaxArguments
 from ..edge_softmax.op import edge_softmax
 from . import op, spec
@@ -143,9 +145,10 @@ def _checked(
     if kind == "gat":
         value, source, target, _, attr, proj = inputs
         attr = _without_unit_axis(attr) if proj is None else attr
-        inputs = Inputs(
-            value, _without_unit_axis(source), _without_unit_axis(target), None, attr, proj
-        )
+        scores = _without_unit_axis(source), _without_unit_axis(target)
+        inputs = Inputs(value, *scores, None, attr, proj)
+    if isinstance(graph, Sharded) and not backends.is_reference():
+        return _across_ranks(kind, inputs, graph, return_weights, (factor, dropout, edge_dropout))
     op.check_nodes(kind, inputs)
     intake.options_of(graph).check_unused("attention")
     value_name, _, target_name = op.NAMES[kind]
@@ -163,6 +166,35 @@ def _checked(
     settings = draw_settings(kind, inputs.value, factor, dropout, edge_dropout)
     out, weights = attend(inputs, edges, settings, bool(return_weights))
     return (out, weights) if return_weights else out
+
+
+@compat.untraced
+def _across_ranks(
+    kind: str,
+    inputs: Inputs,
+    graph: Sharded,
+    return_weights: bool,
+    numbers: tuple[float | None, float, float],
+) -> Result:
+    sides = ["value", "source"], ["target"], ["edge_attr"]
+    names = [[name for name in side if getattr(inputs, name) is not None] for side in sides]
+
+    def checked() -> list[list[Tensor]]:
+        op.check_nodes(kind, inputs)
+        if inputs.edge_attr is not None:
+            checks.features("edge_attr", inputs.edge_attr)
+        return [[getattr(inputs, name) for name in side] for side in names]
+
+    with graph._own_part("attention", checked) as part:
+        local = inputs._replace(**dict(zip(chain(*names), chain(*part.rows), strict=True)))
+        op.check_edge_term(local, part.edges.pairs)
+        drawn = draw_settings(kind, local.value, *numbers)
+        seed, edge_seed = (
+            x if x is None else on_rank(x, part.rank) for x in (drawn.seed, drawn.edge_seed)
+        )
+        settings = drawn._replace(seed=seed, edge_seed=edge_seed)
+        out, weights = attend(local, part.edges, settings, bool(return_weights))
+    return out if weights is None else (out, graph._as_given(weights))
 
 
 def _without_unit_axis(scores: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def hashed(seed: Tensor, index: Tensor) -> Tensor:
 
 def factors(x: Tensor, p: float, seed: Tensor, first: int = 0) -> Tensor:
     """Like x: 0 with probability p, else 1 / (1 - p). x starts at element `first` of the mask."""
-    if compat.is_exporting_onnx():  # the file draws its own masks
+    if compat.is_exporting_onnx() or compat.has_own_ops(x):  # a file or a message draws its own
         return torch.dropout(torch.ones_like(x), p, train=True)
     index = torch.arange(first, first + x.numel(), device=x.device).view(x.shape)
     return (hashed(seed, index) >= threshold(p)).to(x.dtype) * kept_scale(p)

@@ -1,0 +1,1 @@
+"""Any message that a user writes, reduced over each node's edges."""

@@ -1,0 +1,134 @@
+"""Moving work from the edges to the nodes, where there is less of it."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._core.tensors import compute_dtype
+from ...._graph.degrees import Degrees
+from .nodes import Node, aten, call, cast, evaluate, in_order, is_view, leaf, uncast
+
+MOST_NARROW = 32  # edge features that the kernels project, or that are prepared for all edges
+
+
+class Linear(NamedTuple):
+    """x @ matrix + bias, for a matrix and a bias that are the same on every edge."""
+
+    x: Node
+    matrix: Tensor
+    bias: Tensor | None
+
+    @staticmethod
+    def of(node: Node) -> "Linear | None":
+        if node.op not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+            return None
+        *bias, x, matrix = node.args
+        if any(one.form.outer for one in (*bias, matrix)) or not x.has_edges_first:
+            return None
+        return Linear(x, matrix.tensor, bias[0].tensor if bias else None)
+
+
+def last_linear(node: Node) -> Linear | None:
+    """A linear map that can follow a sum of messages, and is not better taken before it."""
+    linear = Linear.of(node)
+    if linear is None or linear.x.side in ("source", "target"):
+        return None
+    return None if uncast(linear.x).op is aten.cat.default else linear
+
+
+def with_linear_maps_spread(results: Sequence[Node]) -> list[Node]:
+    """W cat(a, b) becomes W_a a + W_b b, and W (a + b) becomes W a + W b, where those can move."""
+    new: dict[Node, Node] = {}
+    for node in in_order(results):
+        new[node] = _spread(node.with_parents(new.__getitem__))
+    return [new[node] for node in results]
+
+
+def _spread(node: Node) -> Node:
+    if len(node.sides) < 2 or (linear := Linear.of(node)) is None:
+        return node
+    wide = compute_dtype(node.dtype)
+    matrices: dict[Node, Tensor] = {}
+    for x, matrix in _terms(linear.x, linear.matrix.to(wide)):
+        matrices[x] = matrices[x] + matrix if x in matrices else matrix
+    if not any(x.side in ("source", "target") for x in matrices):
+        return node
+
+    def add_term(total: Node | None, x: Node) -> Node:
+        product = cast(x, wide), leaf(matrices[x])
+        return (
+            call(aten.addmm.default, total, *product) if total else call(aten.mm.default, *product)
+        )
+
+    # Each end's terms are added up first, so that their sum is one function of that end.
+    bias, total = None if linear.bias is None else leaf(linear.bias.to(wide)), None
+    for side in ("source", "target"):
+        if terms := [x for x in matrices if x.side == side]:
+            part = functools.reduce(
+                add_term, terms[1:], add_term(None if total else bias, terms[0])
+            )
+            total = call(aten.add.Tensor, total, part) if total else part
+    assert total is not None
+    others = [x for x in matrices if x.side not in ("source", "target")]
+    return cast(functools.reduce(add_term, others, total), node.dtype)
+
+
+def _terms(x: Node, matrix: Tensor) -> list[tuple[Node, Tensor]]:
+    """Pairs whose products add up to x @ matrix."""
+    x = uncast(x)
+    parts = x.parents if len(x.sides) > 1 and all(one.has_edges_first for one in x.parents) else []
+    if parts and x.op is aten.cat.default:
+        blocks = matrix.split([part.width for part in parts])
+        return [term for pair in zip(parts, blocks, strict=True) for term in _terms(*pair)]
+    is_sum = x.op in (aten.add.Tensor, aten.sub.Tensor) and not x.kwargs
+    if is_sum and [part.shape for part in parts] == [x.shape] * 2:
+        signed = matrix if x.op is aten.add.Tensor else -matrix
+        terms = _terms(parts[0], matrix) + _terms(parts[1], signed)
+        if all(len(part.sides) < 2 for part, _ in terms):
+            return terms
+    return [(x, matrix)]
+
+
+def hoisted(results: Sequence[Node], degrees: dict[str, Degrees]) -> list[Node]:
+    """Each function of one end becomes a leaf, and so does each narrow one of the edge features."""
+    nodes = in_order(results)
+    given = sum(node.width for node in nodes if node.op is None and node.side == "edge")
+    is_alias: dict[Node, bool] = {}
+    is_narrow: dict[Node, bool] = {}
+    for node in nodes:
+        is_part = is_view(node.op) and node.width <= node.parents[0].width
+        is_alias[node] = node.op is None or (is_part and is_alias[node.parents[0]])
+        fits = node.width <= min(given, MOST_NARROW) and all(is_narrow[x] for x in node.parents)
+        is_narrow[node] = is_alias[node] or fits
+    known: dict[str, dict[Node, Tensor]] = {"source": {}, "target": {}, "edge": {}}
+
+    @functools.cache
+    def visit(node: Node) -> Node:
+        side = node.side if node.has_edges_first else None
+        stays = side == "edge" and (not is_narrow[node] or uncast(node) is not node)
+        if node.op is None or side is None or stays:
+            return node.with_parents(visit)
+        values = {} if is_alias[node] else known[side]
+        inputs = [(x, x.tensor) for x in in_order([node]) if x.side and x.tensor is not None]
+        if side != "edge" and not is_alias[node]:
+            values.update(
+                (x, _only_used(rows, degrees[side])) for x, rows in inputs if x not in values
+            )
+        return leaf(evaluate([node], values, len(inputs[0][1]))[0], side)
+
+    return [visit(node) for node in results]
+
+
+def _only_used(x: Tensor, degrees: Degrees) -> Tensor:
+    """A node without edges borrows the row of one that has some.
+
+    Its own row might give 1 / 0 or the like. That NaN would reach the gradients, although no edge
+    ever sees it.
+    """
+    if degrees.least > 0:
+        return x
+    is_used = degrees.counts.view(-1, *[1] * (x.dim() - 1)) > 0
+    return torch.where(is_used, x, x[degrees.largest_node].detach())
