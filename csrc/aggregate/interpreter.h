@@ -73,8 +73,8 @@ class Interpreter {
     }
   }
 
-  // Asks for the rows that a tile will gather.
-  void prefetch_for(const Tile& tile) const {
+  // Asks for the rows that a tile will gather. GCC would drop a call that only prefetches.
+  GRAPHFUSE_INLINE void prefetch_for(const Tile& tile) const {
     const Operation far_end = program_.by_source ? Operation::kTarget : Operation::kSource;
     const int32_t* const others = program_.by_source ? tile.targets : tile.sources;
     for (int64_t i = 0; i < program_.count; ++i) {
