@@ -10,7 +10,7 @@ from torch_geometric.utils import scatter, softmax
 import graphfuse as gf
 from contenders import dgl_graph
 from graphfuse._tools.cli.measure import calls_until_warm
-from harness import cases, on_edge_index, peer, quick, yardstick
+from harness import agreeing_with, cases, on_edge_index, peer, quick, yardstick
 from weighing import skip_unless_it_fits
 
 TOPIC = "messages"
@@ -148,6 +148,9 @@ def test_weighted_copy(harness, graph):
             gf.aggregate(graph.fused, lambda x_j, _, w: w[:, None] * x_j, source=x, edge=weight)
         )
 
-    rivals = [yardstick("`spmm`", lambda: step(gf.spmm(graph.fused, x, edge_weight=weight)))]
+    def by_spmm():
+        return step(gf.spmm(graph.fused, x, edge_weight=weight))
+
+    rivals, check = [yardstick("`spmm`", by_spmm)], agreeing_with(by_spmm())
     case = f"A weighted copy, {graph.label}"
-    harness.compare(TOPIC, case, ours, rivals, warm_calls=calls_until_warm(WIDTH))
+    harness.compare(TOPIC, case, ours, rivals, check=check, warm_calls=calls_until_warm(WIDTH))

@@ -59,7 +59,8 @@ class Interpreter {
     for (int64_t i = 0; i < program.count; ++i) {
       slots = std::max(slots, program.instructions[i].slot + 1);
     }
-    slot_size_ = height * padded<T>(widest);
+    // Slots that lay a multiple of 4 KB apart would make loads wait for unrelated stores.
+    slot_size_ = height * padded<T>(widest) + 5 * kCacheLine / sizeof(T);
     scratch_ = Buffer<T>(slots * slot_size_);
     std::fill_n(scratch_.data(), slots * slot_size_, T{0});
     for (int64_t i = 0; i < program.count; ++i) {
@@ -121,22 +122,39 @@ class Interpreter {
   template <class Function>
   void map(const Instruction& instruction, int count, Function function) const {
     const int64_t stride = padded<T>(instruction.width);
-    const T *const *const as = argument(instruction, 0), *const *const bs =
-                                                             argument(instruction, 1);
+    const T* const* const as = argument(instruction, 0);
+    const T* const* const bs = argument(instruction, 1);
     const T* const* const cs = argument(instruction, 2);
     T* out = slot(instruction);
     for (int edge = 0; edge < count; ++edge, out += stride) {
       const T *const a = as[edge], *const b = bs[edge], *const c = cs[edge];
-      _Pragma("GCC unroll 4") for (int64_t i = 0; i < stride; i += kLanes<T>) {
+      fill_row(out, stride, [&](int64_t i) GRAPHFUSE_INLINE_LAMBDA {
         if constexpr (std::is_invocable_v<Function, Vec<T>>) {
-          store(out + i, function(load(a + i)));
+          return function(load(a + i));
         } else if constexpr (std::is_invocable_v<Function, Vec<T>, Vec<T>>) {
-          store(out + i, function(load(a + i), load(b + i)));
+          return function(load(a + i), load(b + i));
         } else {
-          store(out + i, function(load(a + i), load(b + i), load(c + i)));
+          return function(load(a + i), load(b + i), load(c + i));
         }
-      }
+      });
     }
+  }
+
+  // Stores make(i) at out + i for each whole vector of a row, and returns where those end. Four
+  // are made before any is stored, so that their long chains of arithmetic overlap.
+  template <class Make>
+  static GRAPHFUSE_INLINE int64_t fill_row(T* out, int64_t width, const Make& make) {
+    constexpr int kTogether = 4;
+    int64_t i = 0;
+    for (; i + kTogether * kLanes<T> <= width; i += kTogether * kLanes<T>) {
+      Vec<T> made[kTogether];
+      GRAPHFUSE_UNROLL
+      for (int v = 0; v < kTogether; ++v) made[v] = make(i + v * kLanes<T>);
+      GRAPHFUSE_UNROLL
+      for (int v = 0; v < kTogether; ++v) store(out + i + v * kLanes<T>, made[v]);
+    }
+    for (; i + kLanes<T> <= width; i += kLanes<T>) store(out + i, make(i));
+    return i;
   }
 
   // The loads, and the changes of width.
@@ -271,10 +289,7 @@ class Interpreter {
 
   // A ragged end goes one by one here: the next edge could not read a masked store without a stall.
   static GRAPHFUSE_INLINE void add_to(T* sums, const T* row, int64_t width) {
-    int64_t i = 0;
-    _Pragma("GCC unroll 4") for (; i + kLanes<T> <= width; i += kLanes<T>) {
-      store(sums + i, load(sums + i) + load(row + i));
-    }
+    int64_t i = fill_row(sums, width, [&](int64_t at) { return load(sums + at) + load(row + at); });
     for (; i < width; ++i) sums[i] += row[i];
   }
 
