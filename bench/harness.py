@@ -184,6 +184,8 @@ class Harness:
     def _try(self, rival: Rival, weighs: bool) -> tuple[_Entrant, Any]:
         """One run, for its results, its peak memory and a first idea of its time."""
         run = rival.prepare()
+        if "compile" in rival.name:  # compiling must not count against it in the trial
+            run()
 
         def timed() -> tuple[Any, float]:
             start, results = time.perf_counter(), run()

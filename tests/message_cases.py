@@ -59,6 +59,20 @@ def stopped(x_j, x_i, e, w, square):
     return weight * x_j + (x_i * x_j).detach() * x_i
 
 
+def rotated(x_j, x_i, e, w, square):
+    product = torch.fft.irfft(torch.fft.rfft(x_j).conj() * torch.fft.rfft(x_i), x_j.shape[1])
+    return product / 8, product
+
+
+def past_autograd(x_j, x_i, e, w, square):
+    with torch.no_grad():
+        first, twice = e[:, :1], 2 * x_i
+    part, product = twice[:, :1], (x_j * x_i).square_()
+    twice += x_j
+    (clamped := product + 1).data.clamp_(max=2)
+    return clamped * first + part * F.cosine_similarity(x_j, x_i)[:, None]
+
+
 def look_up(x_j, x_i, e, w, square):
     kinds = (e[:, 0] > 0).long() + (e[:, 1] > 0)
     return (x_j + F.embedding(kinds, w, padding_idx=1) * w[kinds - 1]).tanh()
@@ -79,6 +93,8 @@ CASES = {
     "distance": Case(lambda x_j, x_i, *_: (x_j - x_i).norm(dim=1, keepdim=True) * x_j),
     "look up": Case(look_up),
     "stopped": Case(stopped),
+    "complex": Case(rotated, "softmax", False),
+    "past autograd": Case(past_autograd, "sum", False),
     "edge conv": Case(edge_conv, "max", False),
     "in place": Case(in_place, "sum", False),
     "layer norm": Case(lambda x_j, x_i, *_: F.layer_norm(x_j * x_i, x_j.shape[1:]), "min", False),

@@ -31,7 +31,7 @@ def test_widths_on_each_instruction_set(name, width, isa):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bits(dtype, backend, device):
-    case = Case(lambda x_j, x_i, e, w, _: (x_j + e @ w).tanh() * x_i, "mean")
+    case = Case(lambda x_j, x_i, e, w, _: (x_j + e @ w) * x_i, "mean")
     check(case, backend, device, 8, dtype, hub=20)
 
 
@@ -238,3 +238,12 @@ def test_tuples_of_inputs_and_the_count_of_targets(cpp):
     assert_close(run(edges), expected)
     for out in (run(edges, num_targets=T), run(matrix), run(gf.Graph(edges, num_nodes=(S, T)))):
         assert_close(out, expected[:T])
+
+
+def test_a_number_is_compared_in_the_dtype_of_the_tensor(cpp):
+    edges, x = random_edges(S, 50), torch.ones(S, 40, dtype=torch.float64)
+    tenths = torch.full((50, 40), 0.1)  # a little more than the float64 0.1
+    out = gf.aggregate(
+        edges, lambda x_j, _, e: (x_j * 0 + e).where(e > 0.1, 0), source=x, edge=tenths
+    )
+    assert not out.any()

@@ -93,3 +93,11 @@ def test_torch_func_is_sent_to_the_reference():
     with pytest.raises(NotImplementedError, match=r"reference\.aggregate"):
         torch.func.grad(loss, 1)(gf, X.detach())
     assert torch.func.grad(loss, 1)(gf.reference, X.detach()).sum() == 2 * E * D
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda x: x.register_hook(torch.neg), lambda x: setattr(x, "data", x * 2)]
+)
+def test_an_edit_that_could_not_be_recorded_is_not_ignored(edit):
+    with pytest.raises(NotImplementedError, match="hook a gradient nor assign"):
+        gf.aggregate(EDGES, lambda x, *_: (edit(x), x)[1], source=X)

@@ -127,7 +127,7 @@ def test_backward_forms_the_very_scores_of_forward():
 def test_a_printed_message_matches_float64(target, name, width, dtype):
     with emulator.gpu(target) as gpu, hooks.tuned_for("large graph"):
         message_cases.check(message_cases.CASES[name], "triton", "cpu", width, dtype)
-    assert "aggregate_kernel" in {kernel.__name__ for kernel in gpu.executed}
+    assert "run_program" in {kernel.__name__ for kernel in gpu.executed}
 
 
 def test_fresh_memory_is_nan():

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphfuse as gf
 import graphfuse_triton
+import message_cases
 import synthetic
 from graphfuse._tools.cli import peers
 from graphfuse_triton.core import runtime
@@ -323,6 +324,11 @@ def test_a_bad_id_in_a_small_graph_is_left_to_torch(card, raw):
         pytest.skip("torch's assertion would leave the process unable to use the GPU")
     with pytest.raises((IndexError, RuntimeError), match="index"), card.waits(0):
         twins("SAGEConv", card.device)[0](raw[0], raw[1] + 30)
+
+
+@pytest.mark.parametrize("name", ["gen", "pna", "edge conv"])
+def test_messages(card, name):
+    message_cases.check(message_cases.CASES[name], "triton", card.device, hub=20)
 
 
 def test_the_tests_above_reach_every_question_about_a_tensors_device(card):

@@ -25,13 +25,13 @@ def _count_held(program: Program) -> int:
     return sum(one.rows for one in program if one.op in ("project", "constant", *SINKS))
 
 
-def accepts(program: Program) -> bool:
+def accepts(program: Program, has_backward: bool) -> bool:
     """A lane holds whole rows, and in backward a sum for each row of every matrix and table."""
     if (grid := Grid.of(program)) is None:
         return False
     operations = {one.op for one in program}
     # The compiler may add up a sum in another order for backward, which then would find no ties.
-    if {"sum", "maximum"} <= operations:
+    if has_backward and {"sum", "maximum"} <= operations:
         return False
     held = 2 * _count_held(program) + sum(one.rows for one in program if one.op == "look_up")
     heads, columns = grid.padded

@@ -62,7 +62,7 @@ def add(state, operands, reads):
     return {state},
 
 
-def aggregate_kernel(
+def run_program(
     {parameters},
     num_places: tl.int64, num_shares: tl.int64, taken: tl.int64, piece: tl.int32,
     ROWS: tl.constexpr, NEIGHBOURS: tl.constexpr,
@@ -113,7 +113,7 @@ def kernel_for(program: Program, by_source: bool, is_double: bool) -> Any:
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     scope = {**_SCOPE, "__name__": __name__}
     exec(compile(source, name, "exec"), scope)
-    function = scope["aggregate_kernel"]
+    function = scope["run_program"]
     tables = [
         x for x, kind in function.__annotations__.items() if kind is tl.tensor and x[-1].isdigit()
     ]

@@ -32,8 +32,8 @@ class _Instruction(ctypes.Structure):
 cpp.check_size(_Instruction, "instruction_size")
 
 
-def accepts(program: Program) -> bool:
-    return all(
+def accepts(program: Program, has_backward: bool) -> bool:
+    return not has_backward or all(
         one.rows * one.width <= _MOST_TABLE_ELEMENTS for one in program if one.op == "look_up"
     )
 

@@ -163,7 +163,8 @@ def reduce(
     code, operands = None, list[Tensor]()
     if backend != "torch" and edges.shape[1] > 0:
         found = lowered(results, sinks, dtype, edges.device)
-        if found is not None and aggregate_kernels[backend].accepts(program.pruned(found[0])):
+        accepts, is_tracked = aggregate_kernels[backend].accepts, torch.is_grad_enabled()
+        if found and accepts(program.pruned(found[0]), is_tracked):
             code, operands = found
 
     bare, tensors = {EDGE_IDS: EDGE_IDS}, {}

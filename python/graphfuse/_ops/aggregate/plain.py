@@ -54,7 +54,8 @@ def _zeros(
     """For sums over each node's edges, or without a side over the chunks."""
     is_long = side is None or degrees_of(structure)[side].largest > _LONGEST_RUN
     return structure.edges.new_zeros(
-        shape, dtype=total_dtype(structure.edges.device) if is_long else dtype
+        shape,
+        dtype=torch.promote_types(dtype, total_dtype(structure.edges.device)) if is_long else dtype,
     )
 
 

@@ -32,8 +32,8 @@ def softmax_formula(score: Tensor, value: Tensor, targets: Tensor, num_targets: 
 
 
 class AggregateKernels(Protocol):
-    def accepts(self, program: Program) -> bool:
-        """Whether `run` takes this forward program and its derivative. Others run in chunks."""
+    def accepts(self, program: Program, has_backward: bool) -> bool:
+        """Whether `run` takes this forward program and any derivative. Others run in chunks."""
 
     def run(
         self,

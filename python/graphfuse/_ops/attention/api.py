@@ -48,7 +48,8 @@ def gat(
         value: [S, H, C]. The result is [T, H, C], in its dtype.
         source_score: [S, H].
         target_score: [T, H].
-        graph: a Graph, a ShardedGraph, or anything that Graph accepts, with S sources and T targets.
+        graph: a Graph, a ShardedGraph, or anything that Graph accepts, with S sources and T
+            targets.
         negative_slope: of the leaky ReLU.
         edge_attr: [E, F], for the edge term t = edge_attr @ edge_proj; or t itself, [E, H].
         edge_proj: [F, H].

@@ -155,7 +155,10 @@ class _Lowering:
         if node.dtype == torch.bool:  # large integers would not compare rightly as floats
             is_exact = all(x.dtype.is_floating_point or x.dtype == torch.bool for x in node.parents)
             _require(is_exact and name in _COMPARISONS)
-            return _COMPARISONS[name](*(self._spread(x, node) for x in node.args))
+            first, *others = node.args
+            if others and isinstance(others[0], (int, float)) and first.dtype != torch.bool:
+                others = [torch.tensor(others[0], dtype=first.dtype).item()]  # as torch rounds it
+            return _COMPARISONS[name](*(self._spread(x, node) for x in (first, *others)))
         _require(node.dtype.is_floating_point and "rounding_mode" not in kwargs)
         if name in _ARITHMETIC:
             named = {key: self._spread(x, node) for key, x in kwargs.items()}

@@ -83,7 +83,7 @@ def results_of(op: Function, args: Sequence[object], kwargs: dict[str, object]) 
     def described(value: object) -> object:
         if not isinstance(value, Node):  # a number that changes in every call is one case
             return 0.5 if is_pointwise and type(value) is float else value
-        is_index = value.form.outer is None and not value.dtype.is_floating_point
+        is_index = value.form.outer is None and not value.form.is_continuous
         return value.tensor if is_index else value.form
 
     given = mapped(lambda x: x, (args, tuple(kwargs.items())))
@@ -94,7 +94,7 @@ def results_of(op: Function, args: Sequence[object], kwargs: dict[str, object]) 
     ops: list[Function] = [OneOutput(op, index) for index in range(len(forms))]
     ops = [op] if len(forms) == 1 else ops
     return [
-        Node(form, sides, needs_grad and form.dtype.is_floating_point, op, *given)
+        Node(form, sides, needs_grad and form.is_continuous, op, *given)
         for form, op in zip(forms, ops, strict=True)
     ]
 

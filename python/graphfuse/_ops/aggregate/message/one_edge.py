@@ -28,6 +28,10 @@ class Form(NamedTuple):
     # In row-major order the elements are [outer, ROWS, inner]. None without an edge axis.
     outer: int | None
 
+    @property
+    def is_continuous(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
 
 def mapped(function: Function, value: object) -> Any:
     """`function` of each item in nested lists and tuples, as nested tuples."""
@@ -68,23 +72,25 @@ def forms_of(op: Function, arguments: tuple[object, ...]) -> tuple[Form, ...]:
 @compat.fills_a_cache
 @torch.no_grad()
 def _tried(op: Function, arguments: tuple[object, ...], _: object) -> tuple[Form, ...]:
-    try:
+    # Integers may index a table that has a single row, or may divide.
+    for integers in (range(2), range(1), range(1, 3)):
         try:
-            results = _run_twice(op, arguments, num_integers=2)
-        except (IndexError, RuntimeError):  # a table may have a single row
-            results = _run_twice(op, arguments, num_integers=1)
-    except (IndexError, RuntimeError, ValueError) as error:
+            results = _run_twice(op, arguments, integers)
+            break
+        except (IndexError, RuntimeError, ValueError) as error:
+            failure = error
+    else:
         raise ValueError(
             f"{op} fails in the message, which was tried on {_TRIED} and on {len(_CHOSEN)} edges: "
-            f"{error}. A message must be a function of one edge, so pass any tensor that has a row "
-            "for each edge as `edge`"
-        ) from error
+            f"{failure}. A message must be a function of one edge, so pass any tensor that has a "
+            "row for each edge as `edge`"
+        ) from failure
     if len(results[0]) != len(results[1]):
         raise refusal(op, "takes the edges apart")
     return tuple(_form(op, *pair) for pair in zip(*results, strict=True))
 
 
-def _run_twice(op: Function, arguments: tuple[object, ...], num_integers: int) -> list[Any]:
+def _run_twice(op: Function, arguments: tuple[object, ...], integers: range) -> list[Any]:
     """On the CPU, where an index that is out of range does no harm."""
 
     def run(rows: int) -> list[object]:
@@ -96,7 +102,7 @@ def _run_twice(op: Function, arguments: tuple[object, ...], num_integers: int) -
                 return _on_the_cpu(value) if is_placed else at(value, rows)
             shape = [at(size, _TRIED) for size in value.shape]
             x = torch.rand(shape, generator=generator, device="cpu")
-            x = x / 2 + 0.25 if value.dtype.is_floating_point else (x * num_integers).floor()
+            x = x / 2 + 0.25 if value.is_continuous else (x * len(integers) + integers[0]).floor()
             if value.outer is not None and rows != _TRIED:
                 x = _chosen(x, value.outer).reshape([at(size, rows) for size in value.shape])
             return x.to(value.dtype)
@@ -133,6 +139,8 @@ def _form(op: Function, many: object, few: object) -> Form:
 
 def _are_close(a: Tensor, b: Tensor) -> bool:
     """A matrix product may round differently for another number of rows."""
+    if a.is_complex():
+        return _are_close(a.real + a.imag, b.real + b.imag)
     if not a.is_floating_point() or a.numel() == 0:
         return a.equal(b)
     error, size = max(4 * torch.finfo(a.dtype).eps, 1e-4), a.double().nan_to_num(0, 0, 0).abs()

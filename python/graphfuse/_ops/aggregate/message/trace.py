@@ -1,7 +1,7 @@
 """Recording a message: it is called on stand-ins that hold no values, and every op is noted.
 
 Autograd and autocast run as usual above the recording. So casts are explicit in it, and a stand-in
-that needs no gradient tells of a `detach` or of `no_grad`.
+without a `grad_fn` tells of a `detach` or of `no_grad`.
 """
 
 from __future__ import annotations
@@ -42,8 +42,21 @@ class Rows(Tensor):
     base: Rows | None
     base_node: Node  # the base's node, when `node` was last made from it
 
+    is_tracked_view = False
+    recorder: _Recorder
+
     @classmethod
-    def __torch_dispatch__(cls, op: Function, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        op: Function,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        given = items((args, [*(kwargs or {}).values()]))
+        recorder = next(x.recorder for x in given if isinstance(x, Rows))
+        if recorder.is_open:  # autograd takes a view again after its base has been edited
+            return recorder.__torch_dispatch__(op, types, args, kwargs)
         raise ValueError(
             f"{op} was given a tensor from inside a message of graphfuse.aggregate. Such a tensor "
             "holds no values, since nothing is stored for each edge; return it as a message instead"
@@ -53,6 +66,12 @@ class Rows(Tensor):
         raise refusal("a branch, or item()", "reads values in Python; use torch.where instead")
 
     __bool__ = item = tolist = numpy = _read_in_python
+
+    def _go_past_the_recording(self, *_: object) -> NoReturn:
+        raise NotImplementedError("a message can neither hook a gradient nor assign to `data`")
+
+    register_hook = retain_grad = _go_past_the_recording
+    data = property(Tensor.detach, _go_past_the_recording)
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<a row of shape {list(self.shape[1:])} for each edge, in {self.dtype}>"
@@ -86,7 +105,7 @@ class _WrittenThrough:
 class _Recorder(compat.DispatchMode):
     def __init__(self, device: torch.device, rank: int) -> None:
         super().__init__()
-        self._device, self._rank = device, rank
+        self._device, self._rank, self.is_open = device, rank, True
         self._constants: dict[int, Node] = {}
 
     @classmethod
@@ -95,7 +114,7 @@ class _Recorder(compat.DispatchMode):
 
     def stand_in(self, node: Node, strides: Sequence[int] | None = None) -> Rows:
         x = compat.without_storage(Rows, node.shape, strides, dtype=node.dtype, device=self._device)
-        x.node, x.base = node, None
+        x.node, x.base, x.recorder = node, None, self
         return x
 
     def node_of(self, x: object) -> Any:
@@ -103,9 +122,11 @@ class _Recorder(compat.DispatchMode):
             if isinstance(x, Tensor) and id(x) not in self._constants:
                 self._constants[id(x)] = leaf(x)
             return self._constants[id(x)] if isinstance(x, Tensor) else x
-        if isinstance(x.grad_fn, BackwardCFunction):
+        # Asking a view for its `grad_fn` here could make autograd replay it, with autograd off.
+        history = (x.requires_grad or None) if x.is_tracked_view else x.grad_fn
+        if isinstance(history, BackwardCFunction):
             raise NotImplementedError(
-                f"a message cannot use {type(x.grad_fn).__name__.removesuffix('Backward')}, an "
+                f"a message cannot use {type(history).__name__.removesuffix('Backward')}, an "
                 "autograd.Function with a backward of its own; write it in torch's ops, or call "
                 "graphfuse.reference.aggregate"
             )
@@ -115,7 +136,7 @@ class _Recorder(compat.DispatchMode):
                 call(x.node.op, base, *x.node.args[1:], **dict(x.node.kwargs)),
                 base,
             )
-        if x.node.needs_grad and not x.requires_grad:
+        if x.node.needs_grad and history is None:
             return call(aten.detach.default, x.node)
         return x.node
 
@@ -130,25 +151,23 @@ class _Recorder(compat.DispatchMode):
         nodes = mapped(self.node_of, args)
         named = {name: mapped(self.node_of, value) for name, value in kwargs.items()}
         if op is aten.bernoulli_.float:
-            return self._write(op, args[0], self._mask(nodes[0], 1 - (*args, 0.5)[1]))
+            return self._write(args[0], self._mask(nodes[0], 1 - (*args, 0.5)[1]))
         if op is aten.native_dropout.default:
             x, p, is_training = nodes
             mask = self._mask(x, p := 0.0 if is_training is False else p)
             out = call(aten.mul.Tensor, x, call(aten.div.Tensor, mask, 1 - p or 1.0))
             return self.stand_in(out), self.stand_in(cast(mask, torch.bool))
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if torch.Tag.nondeterministic_seeded in op.tags and not _drops_nothing(op, args, kwargs):
             raise refusal(op, "draws random numbers, which only dropout may")
         if op is aten.embedding.default and (*args, False, False)[3] is True:
             raise refusal(op, "counts the edges, to scale_grad_by_freq")
         if op._schema.is_mutable:
-            if (
-                not isinstance(args[0], Rows)
-                or "out" in kwargs
-                or torch.Tag.inplace_view in op.tags
-            ):
-                raise refusal(op, "changes a shape, or a tensor from outside, in place")
+            if not isinstance(args[0], Rows) or "out" in kwargs:
+                raise refusal(op, "writes to a tensor from outside, or to `out`")
+            if torch.Tag.inplace_view in op.tags:
+                raise NotImplementedError(f"a message cannot change a shape in place, as {op} does")
             out = call(_out_of_place(op), *nodes, **named)
-            return self._write(op, args[0], cast(out, args[0].dtype))
+            return self._write(args[0], cast(out, args[0].dtype))
         outs = self._results(op, args, results_of(_SUBSTITUTES.get(op, op), nodes, named), kwargs)
         is_one = len(returns := op._schema.returns) == 1 and str(returns[0].type) == "Tensor"
         return outs[0] if is_one else outs if len(returns) == 1 else tuple(outs)
@@ -170,19 +189,24 @@ class _Recorder(compat.DispatchMode):
             outs.append(out := self.stand_in(node, view.stride()))
             if isinstance(base, Rows):
                 out.base, out.base_node = base, node.args[0]
+                out.is_tracked_view = torch.is_grad_enabled()
         return list(outs)
 
-    def _write(self, op: Function, x: Rows, node: Node) -> Rows:
-        if x.requires_grad and not torch.is_grad_enabled():
-            raise NotImplementedError(f"in a message, {op} cannot edit a tensor past autograd")
-        view, x.node = x.node, node
+    def _write(self, x: Rows, node: Node, is_tracked: bool = True) -> Rows:
+        """`node_of` will take a view from its new base. An untracked edit keeps the gradient."""
+        is_tracked = is_tracked and torch.is_grad_enabled()
         if (base := x.base) is not None:
+            view = x.node
             assert view.op is not None
-            if base.requires_grad and not x.requires_grad:
-                raise NotImplementedError(f"in a message, {op} cannot edit a tensor past autograd")
-            x.node, rest = view, view.args[1:]  # `node_of` will take it from the new base
-            whole = call(_WrittenThrough(view.op), node, x.base_node, *rest, **dict(view.kwargs))
-            self._write(op, base, whole)
+            whole = call(
+                _WrittenThrough(view.op), node, x.base_node, *view.args[1:], **dict(view.kwargs)
+            )
+            self._write(base, whole, is_tracked and view.op is not aten.detach.default)
+        elif is_tracked or x.grad_fn is None:
+            x.node = node
+        else:
+            zero = call(aten.sub.Tensor, x.node, call(aten.detach.default, x.node))
+            x.node = call(aten.add.Tensor, call(aten.detach.default, node), zero)
         return x
 
     def _mask(self, like: Node, p: float) -> Node:
@@ -197,11 +221,21 @@ class _Recorder(compat.DispatchMode):
                 raise refusal(op, "changes a tensor that the message has used already")
 
 
+def _drops_nothing(op: Any, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    """Whether an op that can drop, such as attention, is told not to."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return (defaults | dict(zip(defaults, args, strict=False)) | kwargs).get("dropout_p") == 0
+
+
 def _out_of_place(op: Any) -> Function:
-    name, _, overload = op.__name__.partition(".")
-    twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-    is_known = twin is not None and twin is not op and name not in ("copy_", "fill_", "zero_")
-    return twin if twin is not None and is_known else _OnACopy(op)
+    """torch's own twin of a pointwise op, which the kernels may know."""
+    packet = getattr(aten, op.__name__.partition(".")[0].removesuffix("_"), None)
+    kinds = [argument.type for argument in op._schema.arguments]
+    for twin in [getattr(packet, name) for name in packet.overloads()] if packet else ():
+        is_alike = [argument.type for argument in twin._schema.arguments] == kinds
+        if is_alike and torch.Tag.pointwise in twin.tags and not twin._schema.is_mutable:
+            return twin
+    return _OnACopy(op)
 
 
 def tensors_in(rows: object) -> list[Any]:
@@ -264,7 +298,9 @@ def _record(
         with recorder:
             found = message(*stand_ins)
         with torch.autocast(device.type, enabled=False):
-            return mapped(recorder.node_of, found)
+            found = mapped(recorder.node_of, found)
+    recorder.is_open = False
+    return found
 
 
 def _numbers(found: object) -> tuple[tuple[object, str], ...]:
