@@ -1,6 +1,10 @@
 """`aggregate` against float64 autograd on gathered rows."""
 
+import _thread
+import gc
 import random
+import threading
+import weakref
 
 import pytest
 import torch
@@ -247,3 +251,43 @@ def test_a_number_is_compared_in_the_dtype_of_the_tensor(cpp):
         edges, lambda x_j, _, e: (x_j * 0 + e).where(e > 0.1, 0), source=x, edge=tenths
     )
     assert not out.any()
+
+
+@pytest.mark.parametrize("name", ["gine", "gen", "gated", "mlp", "edge conv", "in place"])
+def test_a_call_keeps_no_tensor_alive_even_without_the_collector(name, cpp):
+    call, *inputs = problem(CASES[name], graph_with_hubs(20), 6, torch.float64)
+    with_gradients(call, *inputs)  # torch's first imports make cycles that hold the stack
+    gc.disable()
+    try:
+        copies = [x.requires_grad_() * 1 for x in inputs]
+        loss = call(gf, *copies).sum()
+        loss.backward()
+        watched = [weakref.ref(x) for x in copies]
+        del copies
+        assert [one() is None for one in watched] == [True] * len(watched)
+    finally:
+        gc.enable()
+
+
+def test_ctrl_c_stops_the_kernel(cpp, monkeypatch):
+    from graphfuse._ops.aggregate import cpp as kernels
+
+    def message(x_j, x_i, _):
+        for _ in range(20):
+            x_j = (x_j * x_i).tanh()
+        return x_j
+
+    def interrupted(*arguments):
+        threading.Timer(0.05, _thread.interrupt_main).start()
+        kernel(*arguments)
+
+    def poisoned(like, *shape, dtype):
+        outs.append(torch.full(shape, torch.nan, dtype=dtype))
+        return outs[-1]
+
+    kernel, outs, x = kernels._aggregate, [], torch.ones(4000, 2048)
+    monkeypatch.setattr(kernels, "_aggregate", interrupted)
+    monkeypatch.setattr(kernels, "empty", poisoned)
+    with pytest.raises(KeyboardInterrupt):
+        gf.aggregate(random_edges(4000, 10**6), message, source=x, target=x)
+    assert outs[0].isnan().any()

@@ -1,6 +1,7 @@
 """Moving work from the edges to the nodes, where there is less of it."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -103,23 +104,29 @@ def hoisted(results: Sequence[Node], degrees: dict[str, Degrees]) -> list[Node]:
         is_alias[node] = node.op is None or (is_part and is_alias[node.parents[0]])
         fits = node.width <= min(given, MOST_NARROW) and all(is_narrow[x] for x in node.parents)
         is_narrow[node] = is_alias[node] or fits
-    known: dict[str, dict[Node, Tensor]] = {"source": {}, "target": {}, "edge": {}}
+    moving, needed = set[Node](), set(results)
+    for node in reversed(nodes):
+        stays = node.side == "edge" and (not is_narrow[node] or uncast(node) is not node)
+        if node in needed and node.op and node.side and node.has_edges_first and not stays:
+            moving.add(node)
+        elif node in needed:
+            needed.update(node.parents)
 
-    @functools.cache
-    def visit(node: Node) -> Node:
-        side = node.side if node.has_edges_first else None
-        stays = side == "edge" and (not is_narrow[node] or uncast(node) is not node)
-        if node.op is None or side is None or stays:
-            return node.with_parents(visit)
-        values = {} if is_alias[node] else known[side]
-        inputs = [(x, x.tensor) for x in in_order([node]) if x.side and x.tensor is not None]
-        if side != "edge" and not is_alias[node]:
+    known: dict[str | None, dict[Node, Tensor]] = defaultdict(dict)
+    new: dict[Node, Node] = {}
+    for node in filter(needed.__contains__, nodes):
+        if node not in moving:
+            new[node] = node.with_parents(new.__getitem__)
+            continue
+        values = {} if is_alias[node] else known[node.side]
+        inputs = {x: x.tensor for x in in_order([node]) if x.side and x.tensor is not None}
+        if node.side in degrees and not is_alias[node]:
+            ends = degrees[node.side]
             values.update(
-                (x, _only_used(rows, degrees[side])) for x, rows in inputs if x not in values
+                (x, _only_used(rows, ends)) for x, rows in inputs.items() if x not in values
             )
-        return leaf(evaluate([node], values, len(inputs[0][1]))[0], side)
-
-    return [visit(node) for node in results]
+        new[node] = leaf(evaluate([node], values, len(next(iter(inputs.values()))))[0], node.side)
+    return [new[node] for node in results]
 
 
 def _only_used(x: Tensor, degrees: Degrees) -> Tensor:

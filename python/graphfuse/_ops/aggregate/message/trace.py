@@ -41,7 +41,6 @@ class Rows(Tensor):
     node: Node
     base: Rows | None
     base_node: Node  # the base's node, when `node` was last made from it
-
     is_tracked_view = False
     recorder: _Recorder
 
@@ -132,10 +131,8 @@ class _Recorder(compat.DispatchMode):
             )
         if x.base is not None and (base := self.node_of(x.base)) is not x.base_node:
             assert x.node.op is not None
-            x.node, x.base_node = (
-                call(x.node.op, base, *x.node.args[1:], **dict(x.node.kwargs)),
-                base,
-            )
+            x.node = call(x.node.op, base, *x.node.args[1:], **dict(x.node.kwargs))
+            x.base_node = base
         if x.node.needs_grad and history is None:
             return call(aten.detach.default, x.node)
         return x.node
@@ -282,14 +279,15 @@ def _record(
         out.node = node  # type: ignore[attr-defined]
         return out
 
-    def unchanged(x: Tensor) -> Tensor:
-        return x
+    def saved(x: Tensor) -> Tensor | None:
+        """A stand-in is never differentiated, and one that saved itself would never be freed."""
+        return None if isinstance(x, Rows) else x.detach()
 
     # In inference mode composite ops would arrive whole. A checkpoint's hooks must see no stand-in.
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(is_tracked),
-        torch.autograd.graph.saved_tensors_hooks(unchanged, unchanged),
+        torch.autograd.graph.saved_tensors_hooks(saved, lambda x: x),
     ):
         stand_ins = [
             rebuilt(given, (stand_in(x, side) for x in tensors_in(given)))
