@@ -26,7 +26,14 @@ def gcn_plus(x, graph):
     return gf.gcn_plus(x, graph, K=3)
 
 
+def gine(x, graph):
+    """The first rows stand in for the edge encoder's weights."""
+    edge = x.new_ones(graph.num_edges, 4)
+    return gf.aggregate(graph, lambda x_j, _, e: (x_j + e @ x[:4]).relu(), source=x, edge=edge)
+
+
 CALLS = {
+    "GINE": gine,
     "GCN+": gcn_plus,
     "GCN+ in bfloat16": gcn_plus,
     "GCN+, laid out at each call": lambda x, graph: gcn_plus(x, graph._edges.clone()),
@@ -61,6 +68,7 @@ VALUES = {
     ("arxiv", "spmm mean"): TILE | {"cache_bytes": [0], "piece": [256]},
     ("arxiv", "spmm max"): TILE | {"cache_bytes": [0], "piece": [256]},
     **{("arxiv", name): HEAD_TILE for name in ("gat", "gatv2", "dot_attention")},
+    ("arxiv", "GINE"): {"total_programs": [1 << 10, 1 << 14], "neighbours": [1]},
     ("arxiv", "ResNorm"): {
         "stats_elements": [8, 16, 64],
         "stream_threads": [128, 512],

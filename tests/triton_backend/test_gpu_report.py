@@ -31,7 +31,8 @@ SECTIONS = {section.name: section for part in gpu_report.PARTS.values() for sect
 
 def rehearse(folder, *options):
     command = [sys.executable, gpu_report.__file__, "--toy", "--out", folder, *options]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    variables = os.environ | {"PYTEST_XDIST_WORKER": ""}  # in a worker, nothing would be timed
+    return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
 
 
 def sections_of(path):
@@ -50,7 +51,7 @@ def test_both_parts_run_their_sections_and_save_their_tables(tmp_path):
     tests, timings = ((tmp_path / f"{part}.md").read_text() for part in gpu_report.PARTS)
     assert "say nothing about a GPU" in tests
     assert "say nothing about a GPU" in timings
-    assert len(re.findall(r": no change \| [\d.,]+ \| the default", tests)) == 12
+    assert len(re.findall(r": no change \| [\d.,]+ \| the default", tests)) == 13
     assert "gatv2, arxiv-like: head_threads = 64" in tests
     for row in (
         r"A bare gather of 128-byte rows from L2 .*",
