@@ -157,7 +157,8 @@ def dot_with_learnt_features(p):
 
 
 def edge_softmax(p):
-    return lambda api, x: api.edge_softmax(x, p.graph), *_heads(p, (len(p.weight), "C"))
+    graph = gf.Graph(p.graph._edges, num_nodes=len(p.x))  # which names no normalisation
+    return lambda api, x: api.edge_softmax(x, graph), *_heads(p, (len(p.weight), "C"))
 
 
 def edge_dropout(p):
