@@ -64,6 +64,7 @@ SPREAD = {
         Case(cases.spmm_mean, 40, float32, "small graph"),
         Case(cases.gatv2_with_features, 20, bfloat16, "large graph"),
         Case(cases.gat_with_learnt_features, 8, float64, "small graph"),
+        Case(cases.dot_with_learnt_features, 12, float32, "small graph"),
         Case(cases.edge_softmax, 4, float32, "large graph"),
     ],
 }
