@@ -3,6 +3,7 @@
 import _thread
 import gc
 import random
+import signal
 import threading
 import weakref
 
@@ -288,6 +289,10 @@ def test_ctrl_c_stops_the_kernel(cpp, monkeypatch):
     kernel, outs, x = kernels._aggregate, [], torch.ones(4000, 2048)
     monkeypatch.setattr(kernels, "_aggregate", interrupted)
     monkeypatch.setattr(kernels, "empty", poisoned)
-    with pytest.raises(KeyboardInterrupt):
-        gf.aggregate(random_edges(4000, 10**6), message, source=x, target=x)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            gf.aggregate(random_edges(4000, 10**6), message, source=x, target=x)
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert outs[0].isnan().any()
