@@ -1,7 +1,6 @@
 """Change one line of a working PyG model, and get the same losses."""
 
 import copy
-import logging
 
 import torch
 from torch_geometric.datasets import KarateClub
@@ -9,8 +8,6 @@ from torch_geometric.nn import GCN
 
 import graphfuse as gf
 
-logging.basicConfig(format="%(message)s")
-logging.getLogger("graphfuse").setLevel(logging.INFO)  # shows what is swapped and what is left
 data = KarateClub()[0]
 
 
@@ -31,3 +28,4 @@ before = train(copy.deepcopy(model))
 after = train(gf.accelerate(model))  # the one line
 print(f"final loss {before[-1]:.4f} with PyG, {after[-1]:.4f} with graphfuse")
 print(f"largest difference over {len(after)} steps: {(after - before).abs().max():.1e}")
+print(gf.summary(model, data.x, data.edge_index))  # so small a graph is not worth a layout

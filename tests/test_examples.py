@@ -1,6 +1,5 @@
 """Runs the scripts in examples/, and checks what they claim."""
 
-import logging
 import runpy
 from pathlib import Path
 
@@ -22,10 +21,9 @@ def test_an_example_learns(name, least):
     assert run(name)["accuracy"] >= least
 
 
-def test_accelerate_example(caplog):
-    with caplog.at_level(logging.INFO, "graphfuse"):  # also undoes the example's own setting
-        found = run("accelerate_model")
-    assert "swapped convs.0, convs.1, convs.2 (GCNConv)" in caplog.text
+def test_accelerate_example(capsys):
+    found = run("accelerate_model")
+    assert "convs.2  GCNConv" in capsys.readouterr().out
     assert found["before"][-1] < found["before"][0] / 2
     assert_close(found["after"], found["before"])
 

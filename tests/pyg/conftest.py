@@ -2,7 +2,7 @@ import pytest
 
 from graphfuse._ops.propagate import api as propagate
 from graphfuse._ops.spmm import api as spmm
-from graphfuse.pyg import _attention_base, _messages
+from graphfuse.pyg import _attention_base, _captured, _messages
 
 
 @pytest.fixture
@@ -29,3 +29,4 @@ def iterations(monkeypatch):
 def _small_graphs_reach_the_kernels(request, monkeypatch):
     if request.path.name != "test_pyg_small_graphs.py":
         monkeypatch.setattr(_messages, "MOST_ELEMENTS_ON_A_CPU", 0)
+        monkeypatch.setattr(_captured, "LEAST_ELEMENTS_ON_A_CPU", 0)

@@ -99,47 +99,24 @@ def test_a_bare_layer_is_swapped_and_forgets_pygs_cache():
     assert_close(layer(x, edges(1)), fresh(x, edges(1)))
 
 
-def test_the_log_says_what_was_swapped_left_and_fixed(caplog):
-    class Mine(pyg.GCNConv):
-        pass
-
-    model = torch.nn.ModuleDict(
-        {
-            "plain": pyg.GCNConv(D, 3),
-            "more": torch.nn.ModuleList(pyg.GCNConv(D, 3) for _ in range(5)),
-            "dropping": pyg.APPNP(2, 0.1, dropout=0.5),
-            "caching": pyg.SGConv(D, 3, cached=True),
-            "attention": pyg.GATConv(D, 3, dropout=0.5),
-            "other": pyg.AGNNConv(),
-            "mine": Mine(D, 3),
-            "largest": pyg.LGConv(aggr="max"),
-        }
-    )
-    gf.accelerate(model)
-    swapped = [model.plain, *model.more, model.dropping, model.caching, model.attention]
-    assert fused_layers(model) == swapped
-    for expected in (
-        "accelerate swapped 9 of 12 layers in ModuleDict",
-        "swapped plain, more.0, more.1, more.2 and 2 more (GCNConv)",
-        "dropping (APPNP) now differs from PyG: edge dropout",
-        "caching (SGConv) now differs from PyG: cached=True notices when x or the graph",
-        "attention (GATConv) now differs from PyG: a seed gives its attention dropout other masks",
-        "left other (AGNNConv): it has no fused form",
-        "left mine (Mine): a subclass",
-        "left largest (LGConv): aggr='max'",
-    ):
-        assert expected in caplog.text
-    assert [record.levelno for record in caplog.records] == [logging.WARNING]
-
-    caplog.clear()
-    gf.accelerate(model)
-    gf.accelerate(pyg.GCN(D, 4, 2))
-    assert not caplog.records
+def test_the_log_names_the_fixes_that_can_change_a_result(caplog):
+    layers = {
+        "plain": pyg.GCNConv(D, 3),
+        "dropping": pyg.APPNP(2, 0.1, dropout=0.5),
+        "caching": pyg.SGConv(D, 3, cached=True),
+        "other": pyg.AGNNConv(),
+    }
+    with caplog.at_level(logging.INFO, "graphfuse"):
+        model = gf.accelerate(torch.nn.ModuleDict(layers))
+    assert fused_layers(model) == [model.plain, model.dropping, model.caching]
+    assert [record.levelno for record in caplog.records] == [logging.INFO] * 2
+    assert "dropping now differs from PyG: edge dropout" in caplog.text
+    assert "caching now differs from PyG: cached=True notices when x or the graph" in caplog.text
 
 
-def test_a_model_with_nothing_to_swap_gets_a_warning(caplog):
-    gf.accelerate(pyg.EdgeCNN(D, 4, 2))
-    assert "no layer to swap in EdgeCNN" in caplog.text
+def test_a_model_without_graph_layers_gets_a_warning(caplog):
+    gf.accelerate(pyg.MLP([D, 4, 2]))
+    assert "no MessagePassing layer in MLP" in caplog.text
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         gf.accelerate(pyg.GCN)
 
@@ -190,7 +167,7 @@ def test_after_fully_shard(iterations):
         distributed.destroy_process_group()
 
 
-def test_dropout_is_swapped_only_when_asked_for(caplog):
+def test_dropout_is_swapped_only_when_asked_for():
     class Always(torch.nn.Dropout):
         pass
 
@@ -201,8 +178,6 @@ def test_dropout_is_swapped_only_when_asked_for(caplog):
     gf.accelerate(model, dropout=True)
     assert repr(model[0].dropout) == "FusedDropout(p=0.25, inplace=False)"
     assert type(model[1]) is Always
-    assert "swapped 0.dropout (FusedDropout)" in caplog.text
-    assert "left 1 (Always)" in caplog.text
     assert list(model.state_dict()) == keys
     torch.testing.assert_close(model[0](x, edges), before)
     assert not torch.allclose(model[0].train()(x, edges), before)

@@ -10,6 +10,7 @@ import torch
 from released_cases import check, restore_ogb_cache, unpickle
 from second_cases import SECOND
 
+from graphfuse._core.extensions import own_class
 from graphfuse._tools.cli import main
 
 
@@ -21,7 +22,7 @@ def test_a_pickled_graph(name):
 @pytest.mark.parametrize("name", cases.MODULES)
 def test_a_pickled_module(name):
     module, fresh = unpickle(f"second/modules/{name}.saved"), cases.MODULES[name]()
-    assert [type(one) for one in module.modules()] == [type(one) for one in fresh.modules()]
+    assert list(map(own_class, module.modules())) == list(map(own_class, fresh.modules()))
     check(cases.use_module(name, module), name, SECOND)
 
 

@@ -3,6 +3,7 @@
 If torch drops a private name, a slower stand-in takes its place. Without one, its use raises.
 """
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -41,6 +42,7 @@ stored_indices, stored_values = _private("Tensor._indices"), _private("Tensor._v
 _count_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 _innermost_mode = _private("utils._python_dispatch._get_current_dispatch_mode", lambda: None)
 _without_innermost_mode = _private("utils._python_dispatch._pop_mode_temporarily")
+_without_modes = _private("utils._python_dispatch._disable_current_modes")
 _has_storage = _private("_C._has_storage", lambda _: False)
 _FakeTensor = _private("_subclasses.FakeTensor", ())
 _raw_stream = _private(
@@ -55,6 +57,11 @@ _mode_for = _private("_C._get_dispatch_mode", lambda _: None)
 _early_mode_for = _private("_ops._get_dispatch_mode_pre_dispatch", lambda _: None)
 DispatchMode = _private("utils._python_dispatch.TorchDispatchMode", object)
 without_storage = _private("Tensor._make_wrapper_subclass")
+without_subclass_functions = _private("_C.DisableTorchFunctionSubclass")
+leaves_of, map_leaves = _private("utils._pytree.tree_leaves"), _private("utils._pytree.tree_map")
+_function_modes = _private("overrides._get_current_function_mode_stack", lambda: [None])
+_has_forward_gradients = _private("_C._is_fwd_grad_enabled", lambda: False)
+_innermost_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", False)
 no_torch_function = _private("_C._disabled_torch_function_impl")
 NOT_CAPTURABLE = [tag] if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) else []
 
@@ -93,8 +100,25 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
     for x in tensors:
         if x is not None and (type(x) not in _PLAIN or not _has_storage(x) or x.is_meta):
             return True
-    is_watched = _count_dispatch_modes() or torch.overrides.has_torch_function_unary(tensors[0])
-    return bool(is_watched or is_transformed() or _is_tracing())
+    if torch.overrides.has_torch_function_unary(tensors[0]) and _has_foreign_mode():
+        return True
+    return bool(_count_dispatch_modes() or is_transformed() or _is_tracing())
+
+
+class OwnMode(torch.overrides.TorchFunctionMode):
+    """A mode of graphfuse's, which need not see graphfuse's ops."""
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[object]:
+    return _without_modes() if _count_dispatch_modes() else contextlib.nullcontext()
+
+
+def is_in_mode(kind: type[OwnMode]) -> bool:
+    return any(isinstance(mode, kind) for mode in _function_modes())
+
+
+def _has_foreign_mode() -> bool:
+    return not all(isinstance(mode, OwnMode) for mode in _function_modes())
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
@@ -131,6 +155,32 @@ def may_be_optimized(x: Tensor) -> bool:
 def is_in_backward() -> bool:
     """Whether autograd is running, so that a forward pass now is a checkpoint's recomputation."""
     return not torch.compiler.is_compiling() and _backward_task() != -1
+
+
+def saved_tensors_hooks() -> object:
+    """The innermost ones, or None. If torch cannot tell which, no two answers are equal."""
+    if _innermost_hooks:
+        return _innermost_hooks(True)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:
+        return object()
+
+
+def may_be_replayed() -> bool:
+    """Whether this is a checkpoint or a reversible block, in its first run or in its second.
+
+    The grad mode would not tell, since a Function's forward may turn it on. But torch turns off
+    forward-mode AD there, and otherwise only in inference mode.
+    """
+    is_in_function = not _has_forward_gradients() and not torch.is_inference_mode_enabled()
+    return is_in_function or is_in_backward() or saved_tensors_hooks() is not None
+
+
+def version_of(x: Tensor) -> int:
+    """What an edit in place raises. An inference tensor has no such count."""
+    return 0 if x.is_inference() else x._version
 
 
 def stream_of(device: torch.device) -> Hashable:

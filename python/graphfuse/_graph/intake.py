@@ -9,7 +9,7 @@ from .._core import backends, checks, compat
 from . import cache, formats
 from .graph import Graph
 from .options import UNSET, Options
-from .structure import Bounds, Edges
+from .structure import Bounds, Edges, Size
 
 
 class Need(NamedTuple):
@@ -54,6 +54,12 @@ def edges_for(
     if isinstance(graph, Graph) or (torch.compiler.is_compiling() and _has_dense_edges(graph)):
         return as_given(x, graph, need, weight, reverse)
     return _cached(x, graph, need, weight, reverse)
+
+
+@compat.fills_a_cache
+def laid_out(owner: object, edge_index: Tensor, size: Size, reverse: bool) -> Edges:
+    """For a caller that knows the size, and has checked all of `edge_index` but its values."""
+    return cache.lookup(owner, edge_index, None, size, reverse)
 
 
 def as_given(

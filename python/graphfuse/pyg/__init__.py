@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 
 from ._aggregating import GINConv, GraphConv, SAGEConv
 from ._attention import GATConv, GATv2Conv, TransformerConv
+from ._captured import CapturedLayer, CapturedSoftmax  # noqa: F401  (pickles look for them here)
 from ._chebyshev import ChebConv
 from ._gcn import APPNP, GCN2Conv, GCNConv, LGConv
 from ._hops import MixHopConv, TAGConv

@@ -9,9 +9,12 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import Adj, OptTensor, SparseTensor
 
-from .._core import compat
+from .._core import compat, outcomes
 from .._graph.graph import Graph
 from . import _obstacles
+from ._captured import CapturedLayer
+
+_OBSERVED = "a tracer, a transform, a global hook or a kind of tensor follows the call"
 
 
 class FusedLayer(MessagePassing):
@@ -65,7 +68,9 @@ class FusedLayer(MessagePassing):
         """Whether the fused path serves this call. Raises if neither path can."""
         is_matrix, is_graph = _obstacles.is_matrix(adjacency), isinstance(adjacency, Graph)
         if is_matrix and weight is not None:
-            return False  # PyG ignores such weights, and its own idiom relies on that
+            # PyG ignores such weights, and its own idiom relies on that.
+            outcomes.note(outcomes.AS_IT_WAS, "it gets weights beside a sparse matrix")
+            return False
         if self.flow != "source_to_target" and (is_matrix or is_graph):
             obstacle = f"flow is {self.flow!r}"
         if obstacle and is_graph:
@@ -73,11 +78,14 @@ class FusedLayer(MessagePassing):
                 f"this {type(self).__name__} cannot take a Graph, because {obstacle}; "
                 "pass the edge_index instead"
             )
-        if obstacle or (is_matrix and not torch.compiler.is_compiling() and compat.is_capturing(x)):
-            return False  # a CUDA graph can hold no layout of a matrix that may change
-        return not (
-            isinstance(adjacency, (Tensor, SparseTensor)) and _obstacles.is_observed(x, weight)
-        )
+        is_eager_matrix = is_matrix and not obstacle and not torch.compiler.is_compiling()
+        if is_eager_matrix and compat.is_capturing(x):
+            obstacle = "a CUDA graph can hold no layout of a matrix that may change"
+        if not obstacle and isinstance(adjacency, (Tensor, SparseTensor)):
+            obstacle = _OBSERVED if _obstacles.is_observed(x, weight) else None
+        if obstacle and not isinstance(self, CapturedLayer):  # which tells of its own `propagate`
+            outcomes.note(outcomes.AS_IT_WAS, obstacle)
+        return not obstacle
 
 
 def _is_pygs(value: object) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._core import backends, compat
+from .._core import backends, compat, outcomes
 from .._core.compat import is_eager
 from .._core.tensors import compute_dtype
 from .._graph import formats
@@ -22,6 +22,7 @@ from .._graph.structure import Edges
 from .._ops.attention.api import with_term_formed
 from .._ops.attention.spec import Inputs
 from .._ops.propagate.spec import Schedule
+from ._obstacles import TOO_SMALL
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,7 +45,9 @@ def are_few(x: Tensor, adjacency: object, width: int, hops: int = 1) -> bool:
     else:  # on a GPU messages are added by atomics, in any order
         most = 0 if torch.are_deterministic_algorithms_enabled() else MOST_ELEMENTS_ON_A_GPU
     is_small = 0 < adjacency.numel() // 2 * max(width, _LEAST_WIDTH) <= most and hops <= _MOST_HOPS
-    return is_small and backends.is_automatic()
+    if is_small := is_small and backends.is_automatic():
+        outcomes.note(outcomes.AS_IT_WAS, TOO_SMALL)
+    return is_small
 
 
 def _explains_bad_ids(

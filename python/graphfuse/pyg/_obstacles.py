@@ -31,6 +31,7 @@ _AGGREGATIONS = {
 REDUCTIONS = {
     aggr: name for name, kind in _AGGREGATIONS.items() for aggr in (name, f"{kind.__name__}()")
 } | {"add": "sum"}
+TOO_SMALL = "the graph is too small to gain"
 _NARROW_IDS = (torch.uint8, torch.int8, torch.int16)  # adding loops widens them in PyG
 _MATRIX_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -66,16 +67,23 @@ def stated_size(adjacency: Adj, size: Size) -> tuple[int | None, int | None]:
     return (None, None) if size is None else (size[0], size[1])
 
 
-def in_layer(layer: pyg.MessagePassing, reductions: Collection[str]) -> str | None:
-    """What calls for per-edge messages, whatever the input."""
-    members = layer.__dict__
+def in_hooks(layer: pyg.MessagePassing) -> str | None:
+    """Who expects to see the message on each edge."""
     if layer.explain:
         return "an explainer is attached"
-    if reduction(layer) not in reductions:
-        return f"aggr is {layer.aggr!r}"
     for hooks in _HOOKS:  # loops, since generators would show in the time of a small call
         if len(getattr(layer, hooks)):
             return "it has message-passing hooks"
+    return None
+
+
+def in_layer(layer: pyg.MessagePassing, reductions: Collection[str]) -> str | None:
+    """What calls for per-edge messages, whatever the input."""
+    members = layer.__dict__
+    if reason := in_hooks(layer):
+        return reason
+    if reduction(layer) not in reductions:
+        return f"aggr is {layer.aggr!r}"
     if is_watched(layer.aggr_module):
         return "its aggregation has hooks"
     for caller, stages in layer._stages.items():

@@ -1,4 +1,4 @@
-"""Which of PyG's layers `graphfuse.accelerate` swaps, and how."""
+"""Which layers `graphfuse.accelerate` swaps for drop-ins, and how. It captures the others."""
 
 from collections.abc import Iterator
 
@@ -9,25 +9,24 @@ from .. import pyg as drop_ins
 from .._graph.formats import is_a
 from .._ops.propagate.pyg_guard import is_listener
 from . import _obstacles
-from ._attention_base import AttendingLayer
 from ._base import FusedLayer
+from ._captured import capture
 
 _FUSED = {cls._pyg_class: cls for cls in (getattr(drop_ins, name) for name in drop_ins.__all__)}
 _PYG_CACHES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
 
 
-def swap_layers(
-    model: nn.Module,
-) -> Iterator[tuple[str, nn.Module, bool, str | None, tuple[str, ...]]]:
-    """For each graph layer: its path, itself, whether it is now fused, why it was left, caveats."""
+def accelerate_layers(model: nn.Module) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Swaps or captures each graph layer. Gives its path, and how it now differs from PyG."""
     for path, layer in model.named_modules():
         if not isinstance(layer, MessagePassing) or is_listener(layer):
             continue
-        if reason := _why_left(layer):
-            yield path, layer, isinstance(layer, FusedLayer), reason, ()
-        else:
+        fused = type(layer) if isinstance(layer, FusedLayer) else _FUSED.get(_own_class(layer))
+        if fused is None or not _can_serve(fused, layer):
+            capture(layer)
+        elif fused is not type(layer):
             _swap(layer)
-            yield path, layer, True, None, tuple(_caveats(layer))
+        yield path, tuple(_differences(layer))
 
 
 def _own_class(layer: MessagePassing) -> type:
@@ -39,17 +38,10 @@ def _own_class(layer: MessagePassing) -> type:
     return type(layer).__bases__[-1] if is_sharded else type(layer)
 
 
-def _why_left(layer: MessagePassing) -> str | None:
-    if isinstance(layer, FusedLayer):
-        return "it is fused already"
-    if (fused := _FUSED.get(_own_class(layer))) is None:
-        is_subclass = isinstance(layer, tuple(_FUSED))
-        return "a subclass may compute something else" if is_subclass else "it has no fused form"
-    if _obstacles.reduction(layer) not in fused._reductions:
-        return f"aggr={layer.aggr!r} needs per-edge messages"
-    if "forward" in vars(layer):
-        return "its forward was replaced"
-    return None
+def _can_serve(fused: type[FusedLayer], layer: MessagePassing) -> bool:
+    is_replaced = "forward" in vars(layer) and fused is not type(layer)
+    has_reduction = _obstacles.reduction(layer) in fused._reductions
+    return has_reduction and not (is_replaced or fused._has_own_stage)
 
 
 def _swap(layer: MessagePassing) -> None:
@@ -64,15 +56,10 @@ def _swap(layer: MessagePassing) -> None:
             setattr(layer, cache, None)
 
 
-def _caveats(layer: FusedLayer) -> Iterator[str]:
-    if reason := _obstacles.in_layer(layer, layer._reductions):
-        yield f"takes PyG's path for as long as {reason}"
-    differs = "now differs from PyG"
+def _differences(layer: MessagePassing) -> Iterator[str]:
     if isinstance(layer, drop_ins.APPNP) and layer.dropout > 0:
-        yield f"{differs}: edge dropout draws a fresh mask at each hop, where PyG's compounds"
-    if isinstance(layer, AttendingLayer) and layer.dropout > 0:
-        yield f"{differs}: a seed gives its attention dropout other masks"
-    if getattr(layer, "cached", False):
+        yield "edge dropout draws a fresh mask at each hop, where PyG's compounds"
+    if isinstance(layer, FusedLayer) and getattr(layer, "cached", False):
         caches_x = isinstance(layer, (drop_ins.SGConv, drop_ins.SSGConv))
         inputs = "x or the graph" if caches_x else "the graph"
-        yield f"{differs}: cached=True notices when {inputs} changes, where PyG keeps the first"
+        yield f"cached=True notices when {inputs} changes, where PyG keeps the first"

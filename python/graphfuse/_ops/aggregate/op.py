@@ -1,9 +1,9 @@
-"""One pass that takes sums and maxima of messages, under autograd.
+"""One pass that takes sums and maxima of messages, or stores them, under autograd.
 
 It is no registered op, since a schema cannot carry a program, and so it runs eagerly only.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +15,11 @@ from ..._core.tensors import cast, stored
 from ..._graph.structure import Adjacency
 from . import plain, spec
 from .message import program
-from .message.lowering import lowered
+from .message.lowering import Lacking, lowered
 from .message.nodes import EDGE_IDS, Node, evaluate, in_order
 from .spec import aggregate_kernels
+
+_REDUCTIONS = {"add_up": "sum", "maximum": "max"}
 
 
 @dataclass
@@ -62,14 +64,16 @@ class _Pass:
         wanted: Sequence[bool],
         shares: Sequence[Tensor | None],
         peaks: Sequence[Tensor | None],
-    ) -> dict[int, Tensor]:
+    ) -> Mapping[int, Tensor | None]:
         """The gradients, by the place of the input: in the operands, or else in the leaves."""
         (tensors, operands), first = self.split(inputs), len(self.leaves)
         if self.code is None:
             places = [place for place in range(first) if wanted[place]]
             leaves, structure = [self.leaves[place] for place in places], self.adjacency.structure
-            found = plain.backward(structure, self.results, tensors, leaves, shares, peaks)
-            return dict(zip(places, found, strict=True))
+            parts = plain.backward(
+                structure, self.results, self.sinks, tensors, leaves, shares, peaks
+            )
+            return dict(zip(places, parts, strict=True))
         every = [*operands, *(x for pair in zip(shares, peaks, strict=True) for x in pair)]
         has_gradient, grads = tuple(share is not None for share in shares), dict[int, Tensor]()
         for walk in program.derivative(self.code, tuple(wanted[first:]), has_gradient):
@@ -79,17 +83,16 @@ class _Pass:
 
     def through_formula(
         self, inputs: Sequence[Tensor], wanted: Sequence[bool], grads: Sequence[Tensor | None]
-    ) -> dict[int, Tensor]:
+    ) -> Mapping[int, Tensor | None]:
         """`backward` on all edges at once, for second derivatives."""
         # Views keep the partial derivatives apart when one input was computed from another.
         tensors = {leaf: x.view_as(x) for leaf, x in self.split(inputs)[0].items()}
         (sources, targets), (_, T) = self.adjacency.structure.edges, self.adjacency.structure.size
-        every_edge = plain.Chunk(
-            sources, targets, torch.arange(len(sources), device=sources.device)
-        )
+        every_edge = plain.Chunk.of_all(self.adjacency.structure.edges)
         found = evaluate(self.results, every_edge.gather(tensors), len(sources))
+        found = [x.to(self.dtype) for x in found]
         used = [
-            (spec.formula(x.to(self.dtype), targets, T, "sum" if sink == "add_up" else "max"), grad)
+            (x if sink == "store" else spec.formula(x, targets, T, _REDUCTIONS[sink]), grad)
             for x, sink, grad in zip(found, self.sinks, grads, strict=True)
             if grad is not None and x.requires_grad
         ]
@@ -146,26 +149,36 @@ def _share(grad: Tensor | None, peaks: Tensor | None, ties: Tensor | None) -> Te
     return (grad / ties).masked_fill_(peaks != peaks, torch.nan)
 
 
+def _program(
+    backend: str, edges: Tensor, results: Sequence[Node], sinks: Sequence[str], dtype: torch.dtype
+) -> tuple[program.Program | None, list[Tensor]]:
+    if backend == "torch" or edges.shape[1] == 0:
+        raise Lacking("the back end is plain torch" if edges.shape[1] else "there are no edges")
+    code, operands = lowered(results, sinks, dtype, edges.device)
+    if not aggregate_kernels[backend].accepts(program.pruned(code), torch.is_grad_enabled()):
+        raise Lacking("the message is too large for the kernels")
+    return code, operands
+
+
 def reduce(
     backend: str,
     adjacency: Adjacency,
     results: Sequence[Node],
     sinks: Sequence[str],
     known: Sequence[Tensor] = (),
-) -> tuple[Tensor, ...]:
+) -> tuple[tuple[Tensor, ...], str | None]:
     """[T, width] in float32 or float64 for each result, by its sink: "add_up" or "maximum".
 
-    Sums that are `known` already only get their backward.
+    The sink "store" gives [E, width]. Sums that are `known` already only get their backward.
+    Beside the results is the reason, if they were taken in chunks.
     """
     nodes, edges = in_order(results), adjacency.structure.edges
     is_double = any(node.dtype == torch.float64 and node.form.outer for node in nodes)
     dtype = torch.float64 if is_double else torch.float32
-    code, operands = None, list[Tensor]()
-    if backend != "torch" and edges.shape[1] > 0:
-        found = lowered(results, sinks, dtype, edges.device)
-        accepts, is_tracked = aggregate_kernels[backend].accepts, torch.is_grad_enabled()
-        if found and accepts(program.pruned(found[0]), is_tracked):
-            code, operands = found
+    try:
+        (code, operands), why = _program(backend, edges, results, sinks, dtype), None
+    except Lacking as lack:
+        code, operands, why = None, [], str(lack)
 
     bare, tensors = {EDGE_IDS: EDGE_IDS}, {}
     for node in nodes:
@@ -175,4 +188,4 @@ def reduce(
             bare[node] = replace(node, tensor=None)
             tensors[bare[node]] = node.tensor
     plan = _Pass(backend, adjacency, [bare[x] for x in results], sinks, list(tensors), dtype, code)
-    return _Reduce.apply(plan, known, *tensors.values(), *operands)
+    return _Reduce.apply(plan, known, *tensors.values(), *operands), why

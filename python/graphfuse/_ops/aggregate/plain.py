@@ -27,6 +27,10 @@ class Chunk(NamedTuple):
     target: Tensor
     edge: Tensor
 
+    @staticmethod
+    def of_all(edges: Tensor) -> "Chunk":
+        return Chunk(edges[0], edges[1], torch.arange(edges.shape[1], device=edges.device))
+
     def gather(self, tensors: dict[Node, Tensor]) -> dict[Node, Tensor]:
         values = {
             leaf: x.index_select(0, getattr(self, leaf.side)) if leaf.side else x
@@ -77,17 +81,26 @@ def forward(
     """What the kernels give for these sinks."""
     states = []
     for node, sink in zip(results, sinks, strict=True):
+        if sink == "store":
+            states.append(
+                [structure.edges.new_empty(structure.edges.shape[1], node.width, dtype=dtype)]
+            )
+            continue
         sums = _zeros(structure, "target", (structure.size[1], node.width), dtype)
         states.append(
             [sums] if sink == "add_up" else [torch.full_like(sums, -torch.inf, dtype=dtype), sums]
         )
     for chunk in _chunks(structure, results):
         found = evaluate(results, chunk.gather(tensors), len(chunk.edge))
-        for messages, (*peaks, sums) in zip(found, states, strict=True):
-            messages = messages.reshape(len(messages), sums.shape[1])
-            if peaks:
-                messages = _raise_peaks(peaks[0], sums, chunk.target, messages.to(dtype))
-            _add_rows(sums, chunk.target, messages)
+        for messages, sink, (out, *ties) in zip(found, sinks, states, strict=True):
+            messages = messages.reshape(len(messages), out.shape[1])
+            if sink == "store":
+                out.index_copy_(0, chunk.edge, messages.to(dtype))
+            elif sink == "maximum":
+                is_tied = _raise_peaks(out, ties[0], chunk.target, messages.to(dtype))
+                _add_rows(ties[0], chunk.target, is_tied)
+            else:
+                _add_rows(out, chunk.target, messages)
     return [x.to(dtype) for state in states for x in state]
 
 
@@ -103,11 +116,12 @@ def _raise_peaks(peaks: Tensor, ties: Tensor, targets: Tensor, messages: Tensor)
 def backward(
     structure: Structure,
     results: Sequence[Node],
+    sinks: Sequence[str],
     tensors: dict[Node, Tensor],
     wanted: Sequence[Node],
     shares: Sequence[Tensor | None],
     peaks: Sequence[Tensor | None],
-) -> list[Tensor]:
+) -> list[Tensor | None]:
     """The gradients in the `wanted` leaves, from those in the results. A maximum has its peaks."""
     totals = [
         torch.zeros_like(tensors[leaf])
@@ -121,15 +135,17 @@ def backward(
         for leaf in wanted
     ]
     tensors = {leaf: x.detach() for leaf, x in tensors.items()}
+    unused = set[Node]()  # as in torch, a leaf that is only used detached gets no gradient
     for chunk in _chunks(structure, results):
         values = chunk.gather(tensors)
         inputs = [values[leaf].requires_grad_() for leaf in wanted]
         with torch.enable_grad():
             found = evaluate(results, values, len(chunk.edge))
         outputs, grads = [], []
-        for messages, share, peak in zip(found, shares, peaks, strict=True):
+        for messages, sink, share, peak in zip(found, sinks, shares, peaks, strict=True):
             if share is not None and messages.requires_grad:
-                grad = share.index_select(0, chunk.target).view(messages.shape)
+                rows = chunk.edge if sink == "store" else chunk.target
+                grad = share.index_select(0, rows).view(messages.shape)
                 if peak is not None:
                     grad.masked_fill_(
                         messages < peak.index_select(0, chunk.target).view_as(grad), 0
@@ -139,11 +155,12 @@ def backward(
         parts = torch.autograd.grad(outputs, inputs, grads, allow_unused=True) if outputs else ()
         for leaf, total, part in zip(wanted, totals, parts, strict=False):
             if part is None:
-                continue
-            if leaf.side == "edge":
+                unused.add(leaf)
+            elif leaf.side == "edge":
                 total.index_copy_(0, chunk.edge, part)
             elif leaf.side:
                 _add_rows(total, getattr(chunk, leaf.side), part)
             else:
                 total += part.to(total.device)
-    return [total.to(tensors[leaf]) for leaf, total in zip(wanted, totals, strict=True)]
+    pairs = zip(wanted, totals, strict=True)
+    return [None if leaf in unused else total.to(tensors[leaf]) for leaf, total in pairs]

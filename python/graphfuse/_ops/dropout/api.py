@@ -78,12 +78,10 @@ class FusedDropout(FusedModule, nn.Dropout):
         if not torch.jit.is_scripting():  # TorchScript compiles only what follows this block
             if isinstance(input, Proxy):
                 return record(input, FusedDropout.forward, (self, input), {})
-            if _is_fusable(input):
-                options = self.p, self.training, self.inplace
-                out = dropout(input, *options, activation=self.activation)
-                if out is input or input.is_contiguous():
-                    return out
-                return torch.empty_like(input).copy_(out)  # a later view may need torch's strides
+            if is_fusable(input):
+                return with_torchs_strides(
+                    input, self.p, self.training, self.inplace, self.activation
+                )
         out = activate(input, self.activation)
         if self.inplace and self.activation is not None:
             return input.copy_(nn.functional.dropout(out, self.p, self.training))
@@ -102,6 +100,16 @@ class FusedDropout(FusedModule, nn.Dropout):
         return super().extra_repr() + activation
 
 
-def _is_fusable(x: Tensor) -> bool:
-    is_transformed = not torch.compiler.is_compiling() and compat.is_transformed()
-    return checks.is_floating(x) and not is_transformed
+def is_fusable(x: Tensor) -> bool:
+    """A tensor with ops of its own, such as a captured layer's message, knows torch's dropout."""
+    if not checks.is_floating(x) or torch.compiler.is_compiling():
+        return checks.is_floating(x)
+    return not (compat.is_transformed() or compat.has_own_ops(x))
+
+
+def with_torchs_strides(
+    x: Tensor, p: float, training: bool, inplace: bool, activation: str | None = None
+) -> Tensor:
+    """A later view may need them."""
+    out = dropout(x, p, training, inplace, activation=activation)
+    return out if out is x or x.is_contiguous() else torch.empty_like(x).copy_(out)

@@ -19,13 +19,13 @@ Number = Value | float
 _MOST_TABLE_ROWS = 1 << 24  # an index is held in float32
 
 
-class _Lacking(Exception):
+class Lacking(Exception):
     """The kernels lack an op, or lack it for these arguments."""
 
 
 def _require(condition: object) -> None:
     if not condition:
-        raise _Lacking
+        raise Lacking
 
 
 def _scaled(x: Value, factor: Number) -> Value:
@@ -114,17 +114,15 @@ _POWERS: dict[float, Callable[[Value], Value]] = {
     -0.5: lambda a: a.like(1) / a.op("sqrt"),
 }
 _SAME_ELEMENTS = ("view", "_unsafe_view", "squeeze", "unsqueeze", "clone", "alias")
+_REARRANGING = ("slice", "select", "stack", "cat", "repeat")  # which may also leave all in place
 
 
 def lowered(
     results: Sequence[Node], sinks: Sequence[str], dtype: torch.dtype, device: torch.device
-) -> tuple[Program, list[Tensor]] | None:
+) -> tuple[Program, list[Tensor]]:
     """The program and its operands, which follow from the leaves' tensors under autograd."""
     lowering = _Lowering(dtype, device)
-    try:
-        ends = [lowering.value_of(node) for node in results]
-    except _Lacking:
-        return None
+    ends = [lowering.value_of(node) for node in results]
     tail = [Instruction(sink, x.width, (x.index,)) for sink, x in zip(sinks, ends, strict=True)]
     return (*lowering.builder.instructions, *tail), lowering.operands
 
@@ -137,8 +135,12 @@ class _Lowering:
 
     def value_of(self, node: Node) -> Value:
         if node not in self._values:
-            _require(node.has_edges_first and node.width > 0 and node is not EDGE_IDS)
-            self._values[node] = self._lower(node)
+            try:
+                _require(node.has_edges_first and node.width > 0 and node is not EDGE_IDS)
+                self._values[node] = self._lower(node)
+            except Lacking as lack:
+                lack.args = lack.args or (f"the kernels lack {node.op or 'an empty row'}",)
+                raise
         return self._values[node]
 
     def _lower(self, node: Node) -> Value:
@@ -152,6 +154,8 @@ class _Lowering:
         name, kwargs = getattr(node.op, "__name__", "").partition(".")[0], dict(node.kwargs)
         if name in _SAME_ELEMENTS or (name == "_to_copy" and node.dtype.is_floating_point):
             return self.value_of(node.args[0])
+        if name in _REARRANGING and [x.width for x in node.parents] == [node.width]:
+            return self.value_of(node.parents[0])
         if node.dtype == torch.bool:  # large integers would not compare rightly as floats
             is_exact = all(x.dtype.is_floating_point or x.dtype == torch.bool for x in node.parents)
             _require(is_exact and name in _COMPARISONS)
@@ -196,7 +200,7 @@ class _Lowering:
         if sizes == sorted(sizes, key=lambda size: size == 1):  # only trailing axes are broadcast
             return self.value_of(x).resized(like.width)
         if x.tensor is None or x.side == "edge":
-            raise _Lacking
+            raise Lacking
         return self._load(str(x.side), x.tensor.expand(-1, *like.shape[1:]))
 
     def _reduce(self, name: str, node: Node, x: Node, *rest: Any) -> Value:
@@ -212,7 +216,7 @@ class _Lowering:
 
     def _product(self, node: Node, matrix: Node, x: Node, addend: Node | None = None) -> Value:
         if matrix.sides or matrix.tensor is None:
-            raise _Lacking
+            raise Lacking
         zero = Instruction("literal", node.width)
         start = self.builder.emit(zero) if addend is None else self._spread(addend, node)
         if (features := uncast(x)).tensor is not None and features.side == "edge":
@@ -230,7 +234,7 @@ class _Lowering:
             index, padding = rest[1] if name == "index_select" else rest[0][0], -1
         ids, rows = index.tensor, table.tensor
         if ids is None or rows is None or table.sides or index.width != 1:
-            raise _Lacking
+            raise Lacking
         _require(0 < len(rows) <= _MOST_TABLE_ROWS and ids.dtype in checks.INDEX_DTYPES)
         _require(index.side == "edge")
         lowest = -len(rows) if name == "index" else 0

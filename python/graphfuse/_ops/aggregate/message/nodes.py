@@ -121,6 +121,9 @@ class OneOutput:
     def __call__(self, *args: object, **kwargs: object) -> Tensor:
         return self.op(*args, **kwargs)[self.index]
 
+    def __str__(self) -> str:
+        return str(self.op)
+
 
 def is_view(op: object) -> bool:
     return getattr(op.op if isinstance(op, OneOutput) else op, "is_view", False)

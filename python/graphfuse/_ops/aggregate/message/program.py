@@ -183,8 +183,9 @@ def derivative(
             grads[index] = grads[index] + grad if index in grads else grad
 
     for number, end in enumerate(ends):
+        side = "edge" if end.op == "store" else "target"
         share, peak = (
-            builder.emit(Instruction("target", end.width, operands=(len(wanted) + 2 * number + i,)))
+            builder.emit(Instruction(side, end.width, operands=(len(wanted) + 2 * number + i,)))
             for i in (0, 1)
         )
         share = (values[end.args[0]] < peak).where(0, share) if end.op == "maximum" else share

@@ -80,6 +80,8 @@ def _spread(node: Node) -> Node:
 def _terms(x: Node, matrix: Tensor) -> list[tuple[Node, Tensor]]:
     """Pairs whose products add up to x @ matrix."""
     x = uncast(x)
+    if x.op is aten.select.int and x.args[1] == 1 and _is_cat_of_columns(whole := x.args[0]):
+        x = call(aten.cat.default, [call(x.op, part, *x.args[1:]) for part in whole.parents], -1)
     parts = x.parents if len(x.sides) > 1 and all(one.has_edges_first for one in x.parents) else []
     if parts and x.op is aten.cat.default:
         blocks = matrix.split([part.width for part in parts])
@@ -91,6 +93,11 @@ def _terms(x: Node, matrix: Tensor) -> list[tuple[Node, Tensor]]:
         if all(len(part.sides) < 2 for part, _ in terms):
             return terms
     return [(x, matrix)]
+
+
+def _is_cat_of_columns(x: Node) -> bool:
+    is_cat = x.op is aten.cat.default and len(x.shape) == 3
+    return is_cat and all(part.shape[:2] == x.shape[:2] for part in x.parents)
 
 
 def hoisted(results: Sequence[Node], degrees: dict[str, Degrees]) -> list[Node]:

@@ -1,0 +1,182 @@
+"""Keeping each deferred tensor true to the real one that it stands for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ...._core import compat
+from ..message.nodes import Node, aten, call
+from ..message.one_edge import at, mapped
+from .deferred import Deferred, EdgeRecorder, is_plain
+from .evaluation import Evaluation
+
+T = TypeVar("T")
+Dispatch = Callable[[Any, Sequence[Any], dict[str, Any]], object]
+_UNSEEN = object()  # as `followed`: the history has ops that were not recorded
+
+
+class _WithHistoryOf(torch.autograd.Function):
+    """The values, whose gradient goes to the deferred tensor. The list hides them from autograd."""
+
+    @staticmethod
+    def forward(ctx: object, x: Deferred, values: list[Tensor]) -> Tensor:
+        return values[0].clone()
+
+    @staticmethod
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class Values:
+    def __init__(self, recorder: EdgeRecorder, evaluation: Evaluation) -> None:
+        self._recorder, self._evaluation = recorder, evaluation
+        self._on_dispatch: Dispatch | None = None
+
+    def deferred(self, x: Any) -> Any:
+        """A stand-in for a tensor that has a row for each edge, so that its ops are recorded."""
+        is_rows = isinstance(x, Tensor) and x.shape[:1] == (self._recorder.rows,)
+        if not (is_rows and is_plain(x) and x.device == self._recorder.device):
+            return x
+        with compat.without_subclass_functions(), torch.inference_mode(False):
+            out = self._recorder.stand_in(self._recorder.leaf(x, "edge"), x.stride())
+            out.computed = x
+            self.catch_up(out)
+        return out
+
+    def real_in(self, value: T, why: str) -> T:
+        """`value`, with real tensors in place of deferred ones. `why` is for the summary."""
+        return compat.map_leaves(
+            lambda x: x.capture.values._real(x, why) if isinstance(x, Deferred) else x, value
+        )
+
+    def compute_all(self, why: str) -> None:
+        for x in self._uncomputed():
+            self._real(x, why)
+
+    def is_recordable(self, x: Deferred) -> bool:
+        self.catch_up(x)
+        return (root := x.root()).computed is None or root.node.tensor is root.computed
+
+    def has_foreign_history(self, x: Deferred) -> bool:
+        """Whether x comes from an autograd.Function, through which its gradient will then pass."""
+        self.catch_up(x)
+        return x.followed is not None and x.followed is x.grad_fn
+
+    def catch_up(self, x: Deferred) -> None:
+        """With what was done to x, or to its values, out of the recording's sight."""
+        if x.base is not None:
+            self.catch_up(x.base)
+        history = None
+        # Autograd tells no history of a view that it does not track, once that has been edited.
+        with contextlib.suppress(RuntimeError):
+            history = None if x.is_tracked_view else x.grad_fn
+        is_a_functions = isinstance(history, BackwardCFunction) and history is not x.followed
+        if is_a_functions or x.followed is _UNSEEN:
+            values = self._bare(x)
+            with torch.enable_grad():
+                self._give(x, _WithHistoryOf.apply(x, [values]))
+            x.base, x.followed = None, history
+        elif x.computed is not None and x.linked != _state_of(x.computed):
+            # A copy that is never made gives x the history of its values.
+            skipping = self._dispatching_to(lambda op, args, kwargs: args[0])
+            with skipping, compat.without_dispatch_modes(), torch.enable_grad():
+                x.copy_(x.computed)
+            self._give(x, x.computed)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """In inference mode composite ops would arrive whole. A history saves Nodes."""
+
+        def pack(x: Tensor) -> Node | Tensor:
+            return self._recorder.node_of(x) if isinstance(x, Deferred) else x.detach()
+
+        def unpack(saved: Node | Tensor) -> Tensor:
+            return self._evaluated(saved) if isinstance(saved, Node) else saved
+
+        is_tracked = torch.is_grad_enabled()
+        self._recorder.may_be_replayed = compat.may_be_replayed()
+        with (
+            self._dispatching_to(self._recorder.record),
+            compat.without_dispatch_modes(),  # which would count ops that are never run
+            torch.inference_mode(False),
+            torch.set_grad_enabled(is_tracked),
+            torch.autograd.graph.saved_tensors_hooks(pack, unpack),
+        ):
+            yield
+
+    def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        """Outside a recording, the caller is TorchScript or autograd, and the op gets values."""
+        if self._on_dispatch is not None:
+            return self._on_dispatch(op, args, kwargs)
+        real_args, real_kwargs = compat.map_leaves(
+            lambda x: x.capture.values._bare(x) if isinstance(x, Deferred) else x, (args, kwargs)
+        )
+        if not (op._schema.is_mutable and isinstance(written := args[0], Deferred)):
+            return op(*real_args, **real_kwargs)
+        if written.root().computed is not None:
+            raise NotImplementedError(
+                f"TorchScript cannot apply {op} to an input of an accelerated layer; use a copy"
+            )
+        out = op(real_args[0].clone(), *real_args[1:], **real_kwargs)
+        written.root().followed = _UNSEEN
+        return self._recorder.write(written, self._recorder.leaf(out, "edge"))
+
+    @contextlib.contextmanager
+    def _dispatching_to(self, function: Dispatch) -> Iterator[None]:
+        before, self._on_dispatch = self._on_dispatch, function
+        try:
+            yield
+        finally:
+            self._on_dispatch = before
+
+    def _real(self, x: Deferred, why: str) -> Tensor:
+        self.catch_up(x)
+        if x.base is not None:
+            return self._as_view(x, self._real(x.base, why))
+        if x.computed is None:
+            # Those that are computed on the way get their values too, and are not computed twice.
+            nodes = [(y, self._recorder.node_of(y)) for y in self._uncomputed()]
+            values = self._evaluation.at_once(next(node for y, node in nodes if y is x), why)
+            for y, node in nodes:
+                if node in values and (y is x or not isinstance(y.grad_fn, BackwardCFunction)):
+                    self._evaluation.keep(node, real := values[node].contiguous())
+                    self._give(y, real)
+        assert x.computed is not None
+        return x.computed
+
+    def _bare(self, x: Deferred) -> Tensor:
+        """The values without their history. They are not kept."""
+        if x.root().computed is None:
+            return self._evaluated(self._recorder.node_of(x))
+        return (self._as_view(x, self._bare(x.base)) if x.computed is None else x.computed).detach()  # type: ignore[arg-type]
+
+    def _evaluated(self, node: Node) -> Tensor:
+        node = call(aten.detach.default, node) if node.needs_grad else node
+        return self._evaluation.at_once(node)[node]
+
+    def _as_view(self, x: Deferred, base: Tensor) -> Tensor:
+        view, rows = x.node, self._recorder.rows
+        args, kwargs = mapped(lambda size: at(size, rows), (view.args[1:], view.kwargs))
+        assert view.op is not None
+        with torch.set_grad_enabled(x.is_tracked_view):
+            return view.op(base, *args, **dict(kwargs))
+
+    def _give(self, x: Deferred, real: Tensor) -> None:
+        x.computed, x.linked = real, _state_of(real)
+        if x.node.has_edges_first and is_plain(real):
+            x.node = self._recorder.leaf(real, "edge")
+
+    def _uncomputed(self) -> list[Deferred]:
+        return [
+            x for x in list(self._recorder.live.values()) if x.base is None and x.computed is None
+        ]
+
+
+def _state_of(x: Tensor) -> tuple[int, bool]:
+    return compat.version_of(x), x.requires_grad

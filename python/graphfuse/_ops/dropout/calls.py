@@ -1,0 +1,80 @@
+"""Reaching the calls of `F.dropout` in a model's forward."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..._core import checks, compat, outcomes
+from ..._core.extensions import Extension
+from ..._core.public import public
+from .api import with_torchs_strides
+
+NAME = "F.dropout"
+
+
+def drops(input: object, p: object = 0.5, training: object = True, inplace: bool = False) -> bool:
+    """Whether this call of F.dropout draws a mask."""
+    return training is True and isinstance(p, float) and 0 < p < 1
+
+
+def why_left(x: Tensor) -> str | None:
+    if not (checks.is_floating(x) and compat.is_eager(x)):
+        return "its input is no plain floating-point tensor, or is being traced"
+    if not x.is_cpu:
+        return "on a GPU, torch's dropout is one kernel already"
+    if compat.may_be_replayed():
+        # The second run would be outside the model's forward, and would draw torch's mask.
+        return "it is in a region that backward may run again"
+    return None
+
+
+class _Substitute(compat.OwnMode):
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if kwargs is None:
+            return function(*args)
+        is_dropout = function is functional.dropout and not torch.compiler.is_compiling()
+        if is_dropout and drops(*args, **kwargs) and not why_left(args[0]):
+            outcomes.note(outcomes.FUSED, subject=NAME)
+            return with_torchs_strides(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+def _substituting(
+    model: nn.Module, run: Callable[..., object], /, *args: Any, **kwargs: Any
+) -> object:
+    """A mode belongs to its thread, and makes every call of torch's a little slower."""
+    if torch.compiler.is_compiling() or not model.training or compat.is_in_mode(_Substitute):
+        return run(*args, **kwargs)
+    if not next(model.parameters(), torch.empty(0, device="cpu")).is_cpu:
+        return run(*args, **kwargs)
+    with _Substitute():
+        return run(*args, **kwargs)
+
+
+@public()
+class WithFusedDropout(Extension):
+    """What `accelerate(dropout=True)` adds to a model. It is named here for pickles."""
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__bases__[0] is WithFusedDropout:
+
+            @functools.wraps(cls.forward)  # torch.fx and PyG read its signature
+            def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+                return _substituting(self, super(cls, self).forward, *args, **kwargs)  # type: ignore[misc]
+
+            cls.forward = forward
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """Some models, such as PyG's Sequential, hold a `forward` that hides their class's."""
+        return _substituting(self, super().__call__, *args, **kwargs)
