@@ -33,6 +33,7 @@ SOURCES = {
     "cora": Source("Cora", "Cora-like", synthetic.cora_like, toy_scale=0.2),
     "minibatch": Source(None, "20,000 nodes", synthetic.arxiv_like, 0.1181),
     "tolokers": Source("tolokers", "tolokers-like", synthetic.tolokers_like, toy_scale=0.02),
+    "physics": Source("Physics", "Physics-like", synthetic.physics_like, toy_scale=0.02),
     "ddi": Source("ogbl-ddi"),
     "arxiv": Source("ogbn-arxiv", "arxiv-like", synthetic.arxiv_like),
     "cnr": Source("cnr-2000", "web-like", synthetic.web_like),
@@ -135,6 +136,8 @@ def _read(folder: Path, name: str) -> list[Tensor | None]:
         with np.load(labelled) as file:
             parts = file["edges"].T, file["node_features"], file["node_labels"]
         return [torch.from_numpy(part) for part in parts]
+    if (coauthor := folder / "coauthor" / name / "raw").exists():
+        return [files.read(next(coauthor.glob("*.npz"))).graph.pairs]
     if (planetoid := folder / "planetoid" / name / "raw").exists():
         from torch_geometric.io import read_planetoid_data
 

@@ -22,6 +22,7 @@ _TOPICS = {
     "attention": ("Attention, 4 heads of 32", "#6b46c1"),
     "messages": ("Messages, D = 64", "#2c7a7b"),
     "layers": ("Layers where fusing gains least", "#4a5568"),
+    "models": ("Models as people write them, a training step", "#b83280"),
     "epochs": ("Training epochs", "#c53030"),
 }
 _ISAS = {"avx512": "AVX-512", "avx2": "AVX2", "baseline": "SSE2 or NEON"}

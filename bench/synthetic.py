@@ -40,6 +40,11 @@ def tolokers_like(scale: float = 1.0, seed: int = 0) -> Tensor:
     return _long_tailed(seed, round(11_758 * scale), 47, 10, 1.3, 30, scattered=True)
 
 
+def physics_like(scale: float = 1.0, seed: int = 0) -> Tensor:
+    """34,493 nodes in 5 scattered communities, 0.5M edges, hubs of about 400."""
+    return _long_tailed(seed, round(34_493 * scale), 7.2, 5, 0.8, 27, scattered=True)
+
+
 def _long_tailed(
     seed: int,
     num_nodes: int,

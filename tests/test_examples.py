@@ -44,3 +44,9 @@ def test_dgl_blocks_example(dgl):
     assert all(block.num_src_nodes() > block.num_dst_nodes() for block in found["blocks"][1:])
     assert_close(found["ours"], found["theirs"])
     assert found["accuracy"] >= 0.9
+
+
+def test_the_deepergcn_recipe():
+    found = run("deepergcn")
+    assert found["summary"].count("GENConv       fused") == 3
+    assert found["accuracy"] >= 0.75

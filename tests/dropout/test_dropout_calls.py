@@ -137,3 +137,14 @@ def test_a_pass_without_gradients_can_be_replayed_from_the_generator():
 
 def test_the_kernels_take_their_short_way_inside_the_model():
     assert accelerated(lambda x: x * compat.is_eager(x))(torch.ones(1)) == 1
+
+
+@pytest.mark.parametrize("relu", [functional.relu, torch.relu, torch.Tensor.relu, nn.ReLU()])
+def test_a_large_relu_has_torchs_values_and_keeps_no_result(relu):
+    x = torch.randn(1024, 1024)
+    x[0, :4] = torch.tensor([0, torch.nan, torch.inf, -torch.inf])
+    outs = [function(x.requires_grad_()) for function in (accelerated(relu), Calling(relu))]
+    grads = [torch.autograd.grad(out, x, x.detach().flip(0))[0] for out in outs]
+    torch.testing.assert_close(*outs, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(*grads, rtol=0, atol=0, equal_nan=True)
+    assert ["Relu" in out.grad_fn.next_functions[0][0].name() for out in outs] == [False, True]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -19,9 +19,9 @@ from .._ops.aggregate.capture.deferred import FEWEST_EDGES, Deferred, deferred_i
 from .._ops.aggregate.capture.evaluation import Unfit
 from . import _matrices, _obstacles
 
-# The elements of all messages from which on a capture repays its own cost, and that of a layout.
+# How many elements a capture must save to repay its own cost, and that of a layout.
 # The CPU's was measured. The GPU's is reasoned from an H100's bandwidth.
-LEAST_ELEMENTS_ON_A_CPU, LEAST_ELEMENTS_ON_A_GPU = 1 << 21, 1 << 27
+LEAST_ELEMENTS_ON_A_CPU, LEAST_ELEMENTS_ON_A_GPU = 1 << 20, 1 << 26
 _LEAST_WIDTH = 16  # a narrower message costs as much
 
 
@@ -120,7 +120,9 @@ def _obstacle(layer: MessagePassing, graph: Adj, inputs: Sequence[object]) -> st
     if (found := _matrices.edges_of(graph)) is None:
         return "the graph is no edge_index of integers, and no sparse matrix"
     ids, num_edges = found
-    if num_edges < FEWEST_EDGES or (backends.is_automatic() and _are_few(ids, num_edges, inputs)):
+    if num_edges < FEWEST_EDGES or (
+        backends.is_automatic() and _are_few(layer.node_dim, ids, num_edges, inputs)
+    ):
         return _obstacles.TOO_SMALL
     if backends.is_reference():
         return "the back end is the reference"
@@ -131,9 +133,15 @@ def _obstacle(layer: MessagePassing, graph: Adj, inputs: Sequence[object]) -> st
     return None
 
 
-def _are_few(ids: Tensor, num_edges: int, inputs: Sequence[object]) -> bool:
-    """The widest input is taken for the width of the messages."""
+def _are_few(axis: int, ids: Tensor, num_edges: int, inputs: Sequence[object]) -> bool:
+    """The widest input is taken for the width of a message. A pass has its work on the nodes."""
     tensors = [y for x in inputs for y in (x if isinstance(x, (tuple, list)) else [x])]
-    widths = [x.shape[1:].numel() for x in tensors if isinstance(x, Tensor)]
+    sizes = [(x.shape[axis % x.dim()], x.numel()) for x in tensors if _has_rows(x)]
+    width = max(_LEAST_WIDTH, 0, *(count // rows for rows, count in sizes))
+    num_nodes = min((rows for rows, _ in sizes if rows != num_edges), default=0)
     least = LEAST_ELEMENTS_ON_A_CPU if ids.is_cpu else LEAST_ELEMENTS_ON_A_GPU
-    return num_edges * max(_LEAST_WIDTH, 0, *widths) < least
+    return max(num_edges - num_nodes, 0) * width < least
+
+
+def _has_rows(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and x.dim() > 0 and x.numel() > 0

@@ -14,6 +14,9 @@ from ..._core.public import public
 from .api import with_torchs_strides
 
 NAME = "F.dropout"
+# The ReLU before a dropout would keep its whole result for backward, where the kernels keep a bit.
+_SUBSTITUTED = frozenset([functional.dropout, functional.relu, torch.relu, Tensor.relu])
+_LEAST_FOR_RELU = 1 << 20  # elements; below, torch's shorter call is worth more
 
 
 def drops(input: object, p: object = 0.5, training: object = True, inplace: bool = False) -> bool:
@@ -40,10 +43,14 @@ class _Substitute(compat.OwnMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> object:
-        if kwargs is None:
-            return function(*args)
-        is_dropout = function is functional.dropout and not torch.compiler.is_compiling()
-        if is_dropout and drops(*args, **kwargs) and not why_left(args[0]):
+        kwargs = kwargs or {}
+        if function not in _SUBSTITUTED or torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if function is not functional.dropout:
+            is_usual = len(args) == 1 and kwargs in ({}, {"inplace": False})
+            if is_usual and not why_left(args[0]) and args[0].numel() >= _LEAST_FOR_RELU:
+                return with_torchs_strides(args[0], 0.0, False, False, "relu")
+        elif drops(*args, **kwargs) and not why_left(args[0]):
             outcomes.note(outcomes.FUSED, subject=NAME)
             return with_torchs_strides(*args, **kwargs)
         return function(*args, **kwargs)

@@ -73,7 +73,7 @@ class Deferred(StandIn):
 
 
 def deferred_in(args: Sequence[object], kwargs: dict[str, object]) -> list[Deferred]:
-    return [x for x in compat.leaves_of((args, kwargs)) if isinstance(x, Deferred)]
+    return [x for x in items((args, [*kwargs.values()])) if isinstance(x, Deferred)]
 
 
 class WritesValues(ValueError):
