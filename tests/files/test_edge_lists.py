@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from graphfuse._tools.cli.bench import read_graph
+from graphfuse._tools.files.edges import Reading
 
 ROWS = [(30, -5, 0.5), (7, 30, 2.25), (1000, 7, 1.0)]
 EDGES = [[2, 1, 3], [0, 2, 1]]  # the ids renumbered in their order
@@ -36,6 +37,15 @@ UNWEIGHTED = {
     "numbered.csv": table("9,{},{}", "#,source,target"),
     "suffixed.csv": table("{1},{0}", "dst_id,Source Node"),
     "remarks.tsv": table("{}\t{}\t# a remark"),
+    "papers.cites": table("{}\t{}"),
+    "out.konect": "% asym unweighted\n% 3 4 4\n" + table("{} {}"),
+    "networkx.edgelist": table("{} {} {{}}"),
+    "excel.csv": "sep=;\r\n" + table("{};{}", "source;target"),
+    "pipes.dat": table("{}|{}"),
+    "scored.csv": table("{},{},{}", "id1,id2,score"),
+    "string.tsv": table("{}\t{}\t0\t{}", "#node1\tnode2\tfusion\tcombined_score"),
+    "indexed.csv": pd.DataFrame(ROWS).iloc[:, :2].to_csv(),
+    "gaps.csv": table("{},{}", "source,target", "\n \n\n"),
     "long.txt": table("{}000000000000000000000 {}000000000000000000000"),
 }
 WEIGHTED = {
@@ -50,6 +60,10 @@ WEIGHTED = {
     "commented.txt": table("{2} {0} {1}", "# weight source target"),
     "pandas.csv": FRAME.to_csv(),
     "shuffled.csv": FRAME[["weight", "target", "source"]].to_csv(index=False),
+    "commas.csv": table("{};{};{}", "source;target;weight").replace(".", ","),
+    "commas.txt": table("{} {} {}").replace(".", ","),
+    "out.timed": "% asym posweighted\n" + table("{} {} {} 1700000000"),
+    "networkx.txt": table("{} {} {{'colour': 'red', 'weight': {}}}"),
     "packed.csv.gz": table("{},{},{}"),
 }
 
@@ -71,6 +85,68 @@ def test_ids_are_compared_as_whole_numbers(tmp_path):
     assert read_graph(write(tmp_path / "g.csv", text))[0].tolist() == [[1, 0], [2, 0]]
 
 
+NAMES = ["007", "7", "NA", "Zoë", "nan", "x y"]  # in their order
+
+
+@pytest.mark.parametrize("header", ["", "source,target\n", "name1,name2\n", "# from,to\n"])
+def test_names_stay_text(tmp_path, header):
+    text = header + "".join(f"{NAMES[(i + 4) % 6]},{NAMES[(i + 5) % 6]}\n" for i in range(6))
+    edges, _, num_nodes = read_graph(write(tmp_path / "g.csv", text))
+    assert (edges.tolist(), num_nodes) == ([[4, 5, 0, 1, 2, 3], [5, 0, 1, 2, 3, 4]], 6)
+
+
+def test_names_in_another_encoding_stay_apart(tmp_path):
+    (tmp_path / "g.csv").write_bytes("é,è\nè,ê\n".encode("cp1252"))
+    assert read_graph(tmp_path / "g.csv")[0].tolist() == [[1, 0], [0, 2]]
+
+
+RATINGS = "userId,movieId,rating,time\n1,1,4.0,17\n2,1,3.5,18\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "flag", "reading", "edges"),
+    [
+        ("0,1\n7,8\n", "--header or --no-header", Reading(header=True), [[0], [1]]),
+        ("0,1\n7,8\n", "--header or --no-header", Reading(header=False), [[0, 2], [1, 3]]),
+        ("a,b\nc,d\n", "--header or --no-header", Reading(header=False), [[0, 2], [1, 3]]),
+        ("n1,n2\nn3,n4\n", "--header or --no-header", Reading(header=True), [[0], [1]]),
+        ("user,item\n1,1\n2,1\n", "--bipartite", Reading(bipartite=True), [[0, 1], [2, 2]]),
+        ("user,item\n1,1\n2,1\n", "--columns", Reading(columns=("item", "user")), [[0, 0], [0, 1]]),
+        (RATINGS, "--columns", Reading(None, ("1", "2", "3"), True), [[0, 1], [2, 2]]),
+        ("a likes b\nb likes c\n", "--columns", Reading(columns=("1", "3")), [[0, 1], [1, 2]]),
+        ("1,2,3,4\n", "--columns", Reading(columns=("4", "1")), [[1], [0]]),
+    ],
+)
+def test_a_flag_settles_what_a_file_cannot_tell(tmp_path, text, flag, reading, edges):
+    with pytest.raises(ValueError, match=flag):
+        read_graph(path := write(tmp_path / "g.csv", text))
+    assert read_graph(path, reading)[0].tolist() == edges
+
+
+@pytest.mark.parametrize("columns", [("0", "1"), ("userId", "film"), ("1", "userId"), ("1", "5")])
+def test_columns_that_are_not_there(tmp_path, columns):
+    with pytest.raises(ValueError, match=r"columns are 1 to 4|twice"):
+        read_graph(write(tmp_path / "g.csv", RATINGS), Reading(columns=columns))
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("1 2\n2 3\n", 2),
+        ("# Undirected graph: g\n1 2\n2 3\n", 4),
+        ("# Directed graph: g\n1 2\n2 3\n", 2),
+        ("% sym unweighted\n1 2\n2 3\n", 4),
+        ("% bip unweighted\n1 1\n2 1\n", 4),
+        ("Source,Target,Type\n1,2,Undirected\n2,3,Directed\n", 3),
+    ],
+)
+def test_the_files_word_on_direction_holds_unless_a_flag_is_given(tmp_path, capsys, text, count):
+    path = write(tmp_path / "g.txt", text)
+    counts = [read_graph(path, Reading(directed=x))[0].shape[1] for x in (None, True, False)]
+    assert counts == [count, 2, 4]
+    assert capsys.readouterr().err.count("--directed") == (count > 2)
+
+
 def test_one_edge(tmp_path):
     path = write(tmp_path / "g.csv", "source,target,weight,note\n1,2,3,a")
     assert read_graph(path)[1].tolist() == [3]
@@ -79,7 +155,7 @@ def test_one_edge(tmp_path):
 @pytest.mark.parametrize(
     ("text", "note"),
     [
-        (table("{},{}", "user,item"), "reading user as the source and item as the target"),
+        (table("{},{}", "u,v"), "reading u as the source and v as the target"),
         (table("{},{}"), ""),
         (table("{},{},{}"), "reading its third column as weights"),
         (table("{},{},{}", "source,target,time"), "ignoring the column time"),
@@ -96,30 +172,37 @@ def test_what_is_assumed_or_skipped_is_said(tmp_path, capsys, text, note):
         ("", "no edges"),
         ("# only this\n,,\n", "no edges"),
         ("source,target\n", "no edges"),
-        ("1,2\n\n3", "line 3 is '3': expected 2 columns, not 1"),
-        ("1,2\n3,", "line 2 is '3,': a node id must be a whole number, not ''"),
-        ("1,2\n3,4,5\n", "line 2 .* expected 2 columns, not 3"),
+        ("1,2\n\n3", "line 3 is '3': expected 2 columns as in the first row, not 1"),
+        ("1,2\n3,", "line 2 is '3,': '' is no node id"),
+        ("1,2\n3,4,5\n", "line 2 .* expected 2 columns as in the first row, not 3"),
+        ("source,target\n1,2,3\n", "line 2 .* expected 2 columns"),
+        ("source,target,note\n1,2,a\n3,4", "line 3 .* expected 3 columns"),
         ("1,2,1\n3,4,\n", "line 2 .* a weight must be a number"),
-        ("1;2;0,5\n", "line 1 .* such as 2.5, not '0,5'"),
-        ("1,2,nan\n", "NaN"),
-        ("n/a,2\n3,4\n", "line 1 .* whole number, not 'n/a'"),
-        ("1,2\n#N/A,3\n", "line 2 .* not '#N/A'"),
-        ("1,2\n#REF!,3\n", "line 2 .* not '#REF!'"),
+        ("1;2;1,234\n", "line 1 .* decimals or thousands"),
+        ("1;2;0.5\n2;3;0,5\n", "line 2 .* decimals or thousands"),
+        ("1,2,nan\n", "a weight must be a number"),
+        ("n/a,2\n3,4\n", "line 1 .* whole numbers, but one is 'n/a'"),
+        ("1,2\n#N/A,3\n", "line 2 .* '#N/A' is no node id"),
+        ("a,b\nb,#REF!\n", "line 2 .* '#REF!' is no node id"),
         ('source,target,note\n1,2,"a\n2,3,b\n', "line 2 .* never closed"),
         ("source,target,\n1,2,5\n", "line 2 .* first line has nothing"),
-        ("id,source,weight\n1,2,3\n", "must name the columns source and target"),
-        ("1,2.5\n", "whole number, not '2.5'"),
-        ("1,234\t5\n", "whole number, not '1,234'"),
-        ("ann,bob\nbob,eve\n", "line 2 .* whole number, not 'bob'"),
+        ("id,source,weight\n1,2,3\n", "names no source and target"),
+        ("1,2.5\n", "whole numbers, but one is '2.5'"),
         ("1,1.23457E+11\n", "lost its last digits"),
-        ("1,2,3,4\n", "need a header"),
-        ("1,2,,4\n5,6,7,8\n", "need a header"),
+        ("a;b\nb;1,23457E+11\n", "line 2 .* lost its last digits"),
+        ("1,2,,4\n5,6,7,8\n", "--columns"),
         ("1,2,\n3,4,0.5\n", "line 2 .* first line has nothing"),
-        (",0,1\n0,5,6\n", "line 2 .* first line has nothing"),
         ("1\n2\n", "expected a source, a target"),
-        ("a,b,c\n1,2,3\n", "must name the columns source and target"),
+        ("x,y,z\n1,2,3\n", "names no source and target"),
         ("from,src,to\n1,2,3\n", "more than one column could be the source"),
-        ("My graph of May\nsource,target\n1,2\n", "line 1 .* begin any line above it with #"),
+        (
+            "My graph of May\nsource,target\n1,2\n",
+            "line 2 .* begin any line above the table with #",
+        ),
+        ("source,target\nai,ml\n#ml,ai\n", "may be a comment, or begin with a node's name"),
+        ("#ml,#ai\n#ai,#nlp\n", "may be a comment, or begin with a node's name"),
+        ("source,target\n1,2\nsource,target\n2,3\n", "line 3 .* header again"),
+        ("PK\x03\x04\0", "not text"),
         ("# Nodes: 9 Edges: 3\n1 2\n", "truncated: its header says 3 edges, but it has 1"),
     ],
 )

@@ -71,7 +71,7 @@ def test_a_symmetric_matrix_with_negative_values(tmp_path, capsys):
     ("name", "content", "cause"),
     [
         ("absent.npz", None, "No such file"),
-        ("graph.xlsx", b"PK", "expected an edge list"),
+        ("graph.xlsx", b"PK", "expected a source"),
         ("text.npz", b"0,1\n", "not a zip"),
         ("cut.npz", b"PK\x03\x04", "truncated"),
         ("cut.mtx", MATRIX_MARKET[:-9], "truncated"),
@@ -145,3 +145,29 @@ def test_unused_arrays_are_named(tmp_path, capsys, save):
     np.savez(tmp_path / "more.npz", **np.load(tmp_path / "g.npz"), weights=[3, 4])
     read_graph(tmp_path / "more.npz")
     assert "ignoring weights" in capsys.readouterr().err
+
+
+RING = np.array([[0, 1, 2], [1, 2, 0]])
+
+
+@pytest.mark.parametrize("name", ["A", "network", "W", "Problem", "dense"])
+def test_matlab(tmp_path, name):
+    matrix = scipy.sparse.csc_array(([1.0, 2.0, 3.0], RING[::-1]))
+    saved = {
+        "Problem": {"Problem": {"A": matrix, "name": "ring"}},
+        "dense": {"A": matrix.toarray()},
+    }
+    scipy.io.savemat(tmp_path / "g.mat", saved.get(name, {name: matrix, "title": "ring"}))
+    edges, weight, _ = read_graph(tmp_path / "g.mat")
+    assert edges[:, weight.argsort()].tolist() == RING.tolist()
+
+
+def test_one_array_of_edges(tmp_path):
+    np.save(tmp_path / "a.npy", RING)
+    np.save(tmp_path / "b.npy", RING.T)
+    assert read_graph(tmp_path / "a.npy")[0].tolist() == RING.tolist()
+    assert read_graph(tmp_path / "b.npy")[0].shape == (2, 6)
+    for bad, cause in ((RING[:, :2], "not .2, 2."), (RING.astype(object), "allow_pickle")):
+        np.save(tmp_path / "c.npy", bad)
+        with pytest.raises(ValueError, match=cause):
+            read_graph(tmp_path / "c.npy")

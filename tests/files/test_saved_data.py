@@ -65,7 +65,7 @@ def test_a_torch_whose_safe_loading_is_broken_is_refused(tmp_path, monkeypatch):
         (lambda path: torch.save(HeteroData(), path), "save one Data of tensors"),
         (lambda path: torch.save([data(), data()], path), "expected one PyG Data"),
         (lambda path: InMemoryDataset.save([data(), data()], str(path)), "expected one PyG Data"),
-        (lambda path: torch.save(EDGES, path), "holds a Tensor"),
+        (lambda path: torch.save(EDGES, path), "must be edges of shape"),
         (lambda path: torch.save({"weight": WEIGHT}, path), r"found \['weight'\]"),
         (lambda path: torch.save(data(x=torch.ones(2, 2)), path), "node id 2"),
         (lambda path: torch.jit.script(torch.nn.ReLU()).save(str(path)), "TorchScript"),
@@ -77,3 +77,8 @@ def test_other_files_name_the_cause(tmp_path, save, cause):
     save(tmp_path / "g.pt")
     with pytest.raises(ValueError, match=cause):
         read_graph(tmp_path / "g.pt")
+
+
+def test_an_edge_index_alone(tmp_path):
+    torch.save(index := torch.tensor([[0, 1, 2], [1, 2, 0]]), tmp_path / "g.pt")
+    assert read_graph(tmp_path / "g.pt")[0].equal(index)

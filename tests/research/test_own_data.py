@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
+import graphfuse as gf
 from graphfuse._tools.cli import main
 from graphfuse._tools.cli.bench import read_graph
+from graphfuse._tools.files.edges import Reading
 from graphfuse._tools.train import own_data
 from graphfuse._tools.train.loop import Trainer
 from graphfuse._tools.train.settings import with_defaults
@@ -47,9 +49,7 @@ def test_each_format_is_the_same_data_set(tmp_path, save):
     assert [ids.tolist() for ids in expected.public_splits[0]] == np.arange(N).reshape(
         3, -1
     ).tolist()
-    assert {*map(tuple, expected.edge_index.T.tolist())} == {
-        pair for a, b in PAIRS.tolist() for pair in ((a, b), (b, a))
-    }
+    assert {*map(tuple, expected.edge_index.T.tolist())} == {*map(tuple, PAIRS.tolist())}
     tensors = {k: torch.from_numpy(v) for k, v in ({"x": X, "y": Y} | MASKS).items()}
     torch.save(data := Data(edge_index=torch.from_numpy(PAIRS.T), **tensors), tmp_path / "a.pt")
     data.x, data.y = data.x.to_sparse_csr(), data.y[:, None].float()
@@ -57,18 +57,41 @@ def test_each_format_is_the_same_data_set(tmp_path, save):
     masks = {f"{name}s": mask[None] for name, mask in MASKS.items()}
     np.savez(tmp_path / "c.npz", edges=PAIRS, node_features=X, node_labels=Y, **masks)
     for name in ("a.pt", "b.pt", "c.npz"):
-        actual = own_data.load(tmp_path / name)
+        actual = own_data.load(tmp_path / name, Reading(directed=True))
         for field in ("x", "edge_index", "y", "public_splits"):
             torch.testing.assert_close(getattr(actual, field), getattr(expected, field))
 
 
-def test_edges_listed_once_are_mirrored_for_the_benchmark_too(tmp_path):
-    np.savez(tmp_path / "g.npz", edges=[[0, 1], [1, 0], [2, 2], [1, 2]], edge_weight=[1, 2, 3, 4])
+def test_edges_listed_once_are_mirrored_and_others_are_directed(tmp_path):
+    np.savez(tmp_path / "g.npz", edges=[[0, 1], [2, 2], [1, 2]], edge_weight=[1, 3, 4])
     edges, weight, _ = read_graph(tmp_path / "g.npz")
     assert (edges.tolist(), weight.tolist()) == (
-        [[0, 1, 2, 1, 2], [1, 0, 2, 2, 1]],
-        [1, 2, 3, 4, 4],
+        [[0, 2, 1, 1, 2], [1, 2, 2, 0, 1]],
+        [1, 3, 4, 1, 4],
     )
+    np.savez(tmp_path / "g.npz", edges=[[0, 1], [1, 0], [1, 2]])
+    assert read_graph(tmp_path / "g.npz")[0].tolist() == [[0, 1, 1], [1, 0, 2]]
+
+
+def test_the_model_gets_the_files_weights_and_direction(save):
+    path = save(edge_index=[[0, 0, 2, 0], [1, 0, 1, 1]], edge_weight=[1.0, 5, 3, 1])
+    trainer = Trainer(own_data.load(path), with_defaults(dataset=str(path)), torch.device("cpu"))
+    matrix = gf.spmm(
+        trainer.dataset.edge_index, torch.eye(N), edge_weight=trainer.dataset.edge_weight
+    )
+    assert matrix[:3, :3].tolist() == [[5, 0, 0], [2, 0, 3], [0, 0, 0]]
+    torch.testing.assert_close(
+        gf.propagate(torch.eye(N), trainer.graph)[1, 2], torch.tensor(3 / 6**0.5)
+    )
+    both = own_data.load(path, Reading(directed=False), own_weights=False)
+    assert (both.edge_index.tolist(), both.edge_weight) == ([[0, 1, 1, 2], [1, 0, 2, 1]], None)
+
+
+@pytest.mark.parametrize("form", ["{}_idx", "idx_{}", "{}_indices"])
+def test_a_split_given_as_ids(save, form):
+    ids = {form.format(x.removesuffix("_mask")): np.flatnonzero(mask) for x, mask in MASKS.items()}
+    found, expected = (own_data.load(save(**given)).public_splits for given in (ids, MASKS))
+    torch.testing.assert_close(found, expected)
 
 
 def test_the_last_nodes_may_have_no_edges(save):
@@ -103,6 +126,9 @@ def test_the_seeds_take_a_files_splits_in_turn(save, axis):
         (Y * 10 + 5, Y),
         (np.array(["007", "NA", "é"])[Y], Y),
         (np.eye(3)[Y], Y),
+        (np.eye(3)[Y] * (PART[:, None] > 0), np.where(PART == 0, -1, Y)),
+        (np.where(Y == 0, -1, 1), np.minimum(Y, 1)),
+        (Y - 2, Y),
         (np.where(PART[:, None] == 0, np.nan, np.eye(3)[Y]), np.where(PART == 0, -1, Y)),
         (np.where(PART == 0, np.nan, Y), np.where(PART == 0, -1, Y)),
         (np.where(PART == 0, -100, Y), np.where(PART == 0, -1, Y)),
@@ -159,8 +185,8 @@ def test_the_units_of_the_features_do_not_matter(save, sparse):
 @pytest.mark.parametrize(
     ("changes", "flags", "cause"),
     [
-        ({"x": None}, "", "but no node features (x). Save"),
-        ({"y": None}, "", "but no labels (y). Save"),
+        ({"x": None}, "", "but no node features (x). Pass"),
+        ({"y": None}, "", "but no labels (y). Pass"),
         ({"x": X[1:], "y": Y[1:]}, "", "300 nodes, 299 rows of features and 299 labels"),
         ({"num_nodes": 301}, "", "301 nodes, 300 rows"),
         ({"x": np.where(X > 0, np.nan, X)}, "", "feature values are NaN"),
@@ -168,7 +194,14 @@ def test_the_units_of_the_features_do_not_matter(save, sparse):
         ({"y": Y.astype(object)}, "", "y must be a plain array"),
         ({"y": Y / 2}, "", "one is 0.5; there is no regression"),
         ({"y": np.stack([Y, Y], 1)}, "", "must be 0 or 1, but one is 2"),
-        ({"y": np.where(Y == 0, -1, 1)}, "", "a negative label counts as none"),
+        ({"y": Y - 1}, "", "the label -1 may be a class"),
+        (MASKS | {"y": np.where(X[:, 0] > 0, -1, Y)}, "", "the label -1 may be a class"),
+        ({"edge_weight": -np.ones(len(PAIRS))}, "", "not negative; or pass --unweighted"),
+        ({"edge_weight": np.arange(len(PAIRS))}, "--model gatv2", "pass --unweighted"),
+        ({"split": PART}, "", "split may be a split"),
+        ({f"{x}_idx": [N] for x in ("train", "val", "test")}, "", "must list nodes from 0 to 299"),
+        ({}, "--header", "are for edge lists"),
+        ({}, "--labels y.csv", "go together"),
         ({"train_mask": PART == 0}, "", "lacks val_mask and test_mask; or pass --split random"),
         (MASKS | {"val_mask": np.arange(5)}, "", "val_mask must hold true or false"),
         (MASKS | {"test_mask": PART != 1}, "", "node 0 is in two of"),
@@ -183,10 +216,14 @@ def test_what_is_missing_or_wrong_is_named(save, train, capsys, changes, flags, 
 
 
 def test_what_was_read_is_said(save, train, capsys):
-    train(save(y=Y - 1), "--epochs 1")
-    assert "300 nodes, of which 200 have labels; 2 classes" in capsys.readouterr().err
-    train(save(y=np.eye(3)[Y, :2]), "--epochs 1")
-    assert "300 nodes, of which 300 have labels; 2 tasks" in capsys.readouterr().err
+    train(save(y=np.where(PART == 0, -1, Y)), "--epochs 1")
+    said = capsys.readouterr().err
+    assert "300 nodes, of which 200 have labels; 3 classes" in said
+    assert "which are directed; --undirected" in said
+    train(save(y=TASKS), "--epochs 1 --undirected")
+    said = capsys.readouterr().err
+    assert "300 nodes, of which 300 have labels; 2 tasks" in said
+    assert "directed" not in said
 
 
 def test_the_result_does_not_replace_the_data(save, capsys):

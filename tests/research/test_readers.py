@@ -1,6 +1,8 @@
 import email.message
 import gzip
 import io
+import os
+import pickle
 import shutil
 import signal
 import urllib.request
@@ -292,3 +294,15 @@ def test_incomplete_archive_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"arxiv\.zip.*test\.csv\.gz"):
         load_dataset("ogbn-arxiv", tmp_path / "root")
     assert not list((tmp_path / "root").iterdir())
+
+
+def test_a_planetoid_file_cannot_run_code(tmp_path):
+    class Making:
+        def __reduce__(self):
+            return os.mkdir, (tmp_path / "made",)
+
+    lookalikes.write_planetoid(tmp_path)
+    (tmp_path / "Cora" / "raw" / "ind.cora.ty").write_bytes(pickle.dumps(Making()))
+    with pytest.raises(ValueError, match=r"ind\.cora\.ty.*mkdir, and loading that could run code"):
+        load_dataset("Cora", tmp_path)
+    assert not (tmp_path / "made").exists()

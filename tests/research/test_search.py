@@ -96,7 +96,8 @@ def test_it_resumes_only_for_the_same_data_and_settings(search, scripted, capsys
     assert len(runs) == len(set(runs)) == 56 + 1
     search("--hidden 8")
     search(y=np.roll(Y, 1))
-    assert len(runs) == 3 * 57
+    search("--undirected")
+    assert len(runs) == 4 * 57
 
 
 def test_the_test_labels_have_no_effect(search, tmp_path):

@@ -9,7 +9,8 @@ from torch import Tensor
 import graphfuse as gf
 
 from .. import files
-from . import limits, measure, peers
+from ..files.edges import Reading
+from . import file_flags, limits, measure, peers
 
 _MATRICES = 6  # the input and the incoming gradient, and two results each of ours and of a peer
 
@@ -26,11 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=_positive, default=10, help="K (10)")
     parser.add_argument("--rounds", type=_positive, default=3, help="timed runs of each (3)")
     measure.add_device_argument(parser)
+    file_flags.add_arguments(parser)
 
 
-def read_graph(path: Path) -> tuple[Tensor, Tensor | None, int]:
+def read_graph(
+    path: Path, reading: Reading = files.AS_IT_SAYS
+) -> tuple[Tensor, Tensor | None, int]:
     """The file's edges, its weights unless all are 1, and N."""
-    (edges, weight, _), num_nodes, arrays = files.read(path)
+    (edges, weight, *_), num_nodes, arrays = files.read(path, reading)
     files.name_unused(path, arrays)
     if weight is not None:
         if not (weight := weight.float()).isfinite().all():
@@ -42,7 +46,7 @@ def read_graph(path: Path) -> tuple[Tensor, Tensor | None, int]:
 
 
 def run(args: argparse.Namespace) -> int:
-    index, weight, num_nodes = read_graph(args.graph)
+    index, weight, num_nodes = read_graph(args.graph, file_flags.reading(args))
     size = f"--width {args.width:,} on {num_nodes:,} nodes"
     limits.check_memory(_MATRICES * num_nodes * args.width, args.device, size)
     index, weight = index.to(args.device), None if weight is None else weight.to(args.device)

@@ -14,7 +14,7 @@ import torch
 from .. import files
 from ..train.dataset import Dataset, is_labelled
 from ..train.settings import DATASETS, GRID, Settings, with_defaults
-from . import limits
+from . import file_flags, limits
 
 _EXTRA = ("torch_geometric", "matplotlib", "pandas", "scipy", "tqdm")
 
@@ -41,6 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="show a progress bar (on a terminal)",
     )
+    add("--features", type=Path, metavar="FILE", help="a table of each node's id and features")
+    add("--labels", type=Path, metavar="FILE", help="a table of ids and labels, and any split")
+    add("--unweighted", action="store_true", help="leave out the weights of a file's edges")
+    file_flags.add_arguments(parser)
     group = parser.add_argument_group(
         "settings", "Defaults depend on the data set, the model and its depth; --json records them."
     )
@@ -79,7 +83,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         if args.json.exists() and not args.json.is_file():
             raise ValueError(f"--json needs a regular file, and {args.json} is not one")
-        if args.json.resolve() == Path(settings.dataset).expanduser().resolve():
+        inputs = filter(None, (Path(settings.dataset), args.features, args.labels))
+        if args.json.resolve() in [path.expanduser().resolve() for path in inputs]:
             raise ValueError(f"--json would overwrite the data set, {args.json}")
         _check_writable(args.json.parent)
     axes = [axis for axis in GRID if settings.uses(axis) and getattr(args, axis) is None]
@@ -135,12 +140,32 @@ def run(args: argparse.Namespace) -> int:
 
 def _load(settings: Settings, args: argparse.Namespace) -> tuple[Dataset, Settings]:
     """The data, and the settings with the kind of split that it allows."""
+    from torch_geometric.utils import is_undirected
+
     from ..train import own_data, readers
 
+    reading, tables = file_flags.reading(args), (args.features, args.labels)
     if not settings.is_file:
+        if reading != files.AS_IT_SAYS or any(tables) or args.unweighted:
+            raise ValueError(
+                f"{settings.dataset} is read as its paper has it, with no flag for files"
+            )
         return readers.load_dataset(settings.dataset, args.root), settings
-    path = Path(settings.dataset)
-    dataset = own_data.load(path, own_splits=settings.split == "public")
+    if any(tables) and not all(tables):
+        raise ValueError("--features and --labels go together")
+    dataset = own_data.load(
+        path := Path(settings.dataset),
+        reading,
+        tables if all(tables) else None,
+        own_splits=settings.split == "public",
+        own_weights=not args.unweighted,
+    )
+    is_directed = not is_undirected(dataset.edge_index, num_nodes=len(dataset.y))
+    files.tell(
+        path,
+        f"{dataset.edge_index.shape[1]:,} {'weighted ' * (dataset.edge_weight is not None)}edges"
+        + ", which are directed; --undirected mirrors them" * is_directed,
+    )
     files.tell(
         path,
         f"{len(dataset.y):,} nodes, of which {int(is_labelled(dataset.y).sum()):,} have labels; "
@@ -196,10 +221,10 @@ def _any_case(choices: tuple[str, ...], text: str) -> str:
 
 
 def _dataset(text: str) -> str:
-    if (name := _any_case(DATASETS, text)) in DATASETS or files.has_known_suffix(Path(text)):
+    if (name := _any_case(DATASETS, text)) in DATASETS or Path(text).expanduser().is_file():
         return name
     raise argparse.ArgumentTypeError(
-        f"expected one of {', '.join(DATASETS)}, or {files.KINDS}; got {text!r}"
+        f"expected one of {', '.join(DATASETS)}, or a file; there is no file {text!r}"
     )
 
 

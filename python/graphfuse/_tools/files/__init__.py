@@ -1,24 +1,32 @@
 """Reading a user's graph from a file, for `graphfuse bench` and `graphfuse train`."""
 
 import gzip
+import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from . import edge_list, matrix_market, saved_data
 from .arrays import Arrays
-from .edges import FileEdges
+from .edges import FileEdges, Reading
 from .text import tidy
 
-_EDGE_LISTS = (".csv", ".tsv", ".txt", ".edges", ".edgelist")
-_SAVED = (".pt", ".pth")
-_SUFFIXES = (*_EDGE_LISTS, ".mtx", ".npz", *_SAVED)
 KINDS = (
-    f"an edge list ({', '.join(_EDGE_LISTS)}), Matrix Market (.mtx), NumPy or SciPy arrays (.npz) "
-    f"or a PyG Data ({', '.join(_SAVED)})"
+    "Matrix Market (.mtx), MATLAB (.mat), NumPy or SciPy (.npy, .npz), a PyG Data or an edge_index "
+    "(.pt, .pth), or else an edge list"
 )
+_ARRAYS: dict[str, Callable[[bytes], Arrays]] = {
+    ".mat": Arrays.of_matlab,
+    ".npy": lambda data: Arrays.of_array(np.load(io.BytesIO(data), allow_pickle=False)),
+    ".npz": Arrays.of_npz,
+    ".pt": saved_data.load,
+    ".pth": saved_data.load,
+}
+AS_IT_SAYS = Reading()
 
 
 class GraphFile(NamedTuple):
@@ -27,28 +35,33 @@ class GraphFile(NamedTuple):
     arrays: Arrays  # whatever else it holds
 
 
-def has_known_suffix(path: Path) -> bool:
-    return _suffix(path) in _SUFFIXES
-
-
-def read(path: Path) -> GraphFile:
-    if not has_known_suffix(path):
-        raise ValueError(f"{path}: expected {KINDS}")
-    suffix, data = _suffix(path), path.expanduser().read_bytes()
+def read(path: Path, reading: Reading = AS_IT_SAYS) -> GraphFile:
+    suffix, data = Path(path.name.lower().removesuffix(".gz")).suffix, contents(path)
+    arrays, is_list = Arrays({}), suffix not in (*_ARRAYS, ".mtx")
+    if not is_list and reading._replace(directed=None) != AS_IT_SAYS:
+        raise ValueError(f"{path}: --header, --columns and --bipartite are for edge lists")
     with explaining(path, "a graph"):
-        if path.suffix.lower() == ".gz":
-            data = gzip.decompress(data)
-        if suffix in _EDGE_LISTS:
-            graph, notes = edge_list.read(tidy(data))
-            arrays = Arrays({})
-            for note in notes:
-                tell(path, note)
+        if is_list:
+            listed = edge_list.read(tidy(data), reading)
         elif suffix == ".mtx":
-            graph, arrays = matrix_market.read(tidy(data)), Arrays({})
+            listed = matrix_market.read(tidy(data))
         else:
-            arrays = saved_data.load(data) if suffix in _SAVED else Arrays.of_npz(data)
-            graph = arrays.take_graph()
-        return GraphFile(graph, graph.count_nodes(), arrays)
+            listed = (arrays := _ARRAYS[suffix](data)).take_graph()
+        graph = listed.mirrored(
+            listed.undirected if reading.directed is None else not reading.directed
+        )
+        count = graph.count_nodes() if graph.ids is None else len(graph.ids)
+    for note in graph.notes:
+        tell(path, note)
+    if reading.directed is None and (added := graph.pairs.shape[1] - listed.pairs.shape[1]):
+        tell(path, f"reading it as undirected, which adds {added:,} edges; --directed adds none")
+    return GraphFile(graph, count, arrays)
+
+
+def contents(path: Path) -> bytes:
+    data = path.expanduser().read_bytes()
+    with explaining(path, "it"):
+        return gzip.decompress(data) if path.suffix.lower() == ".gz" else data
 
 
 def tell(path: Path, note: str) -> None:
@@ -73,7 +86,3 @@ def explaining(path: Path, what: str) -> Iterator[None]:
         ) from error
     except Exception as error:  # zipfile, zlib, NumPy, SciPy and torch each have their own kinds
         raise ValueError(f"{path}: cannot read {what}: {error}") from error
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix

@@ -1,4 +1,4 @@
-"""Files of named arrays: a .npz, or the attributes of a PyG Data."""
+"""Files of named arrays: a .npz, a .mat, or the attributes of a PyG Data."""
 
 import io
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from .edges import FileEdges, check_size
 
 _CSR = ("data", "indices", "indptr", "shape")
 _SCIPY = {"format", *_CSR, "row", "col", "coords", "offsets", "_is_array"}
+_MATLAB = dict.fromkeys(["a", "adj", "adjacency", "network"], "adj_t")
+_MATLAB |= {"x": "x", "attributes": "x", "y": "y", "label": "y", "group": "y"}
 
 
 class Arrays:
@@ -25,6 +27,36 @@ class Arrays:
     def of_npz(cls, data: bytes) -> "Arrays":
         check_is_zip(data, "a .npz file")
         return cls(np.load(io.BytesIO(data), allow_pickle=False), data)
+
+    @classmethod
+    def of_array(cls, array: Any) -> "Arrays":
+        """One array, whose shape tells what it is."""
+        if getattr(array, "layout", torch.strided) != torch.strided:
+            return cls({"adj_t": array})
+        if array.ndim != 2 or list(array.shape).count(2) != 1:
+            raise ValueError(
+                f"one array must be edges of shape [2, E] or [E, 2], not {list(array.shape)}; "
+                "save a matrix as a sparse one, or name the array edge_index in a .npz"
+            )
+        return cls({"edge_index" if len(array) == 2 else "edges": array})
+
+    @classmethod
+    def of_matlab(cls, data: bytes) -> "Arrays":
+        """SuiteSparse keeps its variables in a struct, Problem."""
+        import scipy.io
+        import scipy.sparse
+
+        loaded = scipy.io.loadmat(io.BytesIO(data), simplify_cells=True)
+        loaded = loaded["Problem"] if isinstance(loaded.get("Problem"), dict) else loaded
+        stored = {_MATLAB.get(k.lower(), k): x for k, x in loaded.items() if not k.startswith("__")}
+        if "adj_t" not in stored:
+            square = [
+                k for k, x in stored.items() if scipy.sparse.issparse(x) and len(set(x.shape)) == 1
+            ]
+            if len(square) != 1:
+                raise ValueError(f"expected one square matrix, or one named A, in {sorted(stored)}")
+            stored["adj_t"] = stored.pop(square[0])
+        return cls(stored | {"adj_t": scipy.sparse.coo_array(stored["adj_t"])})
 
     def take(self, *names: str) -> Any:
         """The first of these names that is stored, as NumPy's array or SciPy's; or else None."""
@@ -51,11 +83,10 @@ class Arrays:
             return self._of_index(_ids("edge_index", index, ends_axis=0))
         if (matrix := self.take("adj_t")) is not None:
             return _of_matrix(matrix)
-        # The data sets that are stored in these two ways are undirected, and list an edge once.
         if (pairs := self.take("edges")) is not None:
-            return _mirrored(self._of_index(_ids("edges", pairs, ends_axis=1)))
+            return _listed_once(self._of_index(_ids("edges", pairs, ends_axis=1)))
         if (matrix := self.take("adj")) is not None:
-            return _mirrored(_of_matrix(matrix))
+            return _listed_once(_of_matrix(matrix))
         raise ValueError(
             "expected a matrix from scipy.sparse.save_npz, or an array named edge_index, edges or "
             f"adj_data, found {sorted(self._stored)}"
@@ -70,7 +101,7 @@ class Arrays:
         else:
             raise ValueError(f"num_nodes must be one whole number, 0 or more, got {stated}")
         check_size(count, count, index.shape[1])
-        weight = self.take("edge_weight")
+        weight = self.take("edge_weight", "edge_weights", "weights", "weight")
         weight = None if weight is None else torch.tensor(weight)
         pairs = torch.from_numpy(index.astype(np.int64))
         return FileEdges(pairs, weight, None if stated is None else count)
@@ -89,7 +120,7 @@ def _as_array(name: str, stored: Mapping[str, Any]) -> Any:
     except ValueError as error:
         raise ValueError(f"{name} must be a plain array, not Python objects: {error}") from error
     if not isinstance(value, Tensor):
-        return np.asarray(value)
+        return value if hasattr(value, "tocoo") else np.asarray(value)
     value = value.detach().float() if value.dtype == torch.bfloat16 else value.detach()
     if value.layout == torch.strided:
         return value.numpy()
@@ -116,10 +147,7 @@ def _of_matrix(matrix: Any) -> FileEdges:
     return FileEdges.of_matrix(matrix)
 
 
-def _mirrored(graph: FileEdges) -> FileEdges:
-    """With the reverse of each edge that lacks one."""
-    count, (source, target) = graph.count_nodes(), graph.pairs.long()
-    lacking = ~torch.isin(target * count + source, source * count + target)
-    edges = torch.cat([graph.pairs, graph.pairs[:, lacking].flip(0)], 1)
-    weight = None if graph.weight is None else torch.cat([graph.weight, graph.weight[lacking]])
-    return FileEdges(edges, weight, graph.stated_nodes)
+def _listed_once(graph: FileEdges) -> FileEdges:
+    """Undirected data sets are stored so. One that lists some pair both ways is directed."""
+    is_loop = graph.pairs[0] == graph.pairs[1]
+    return graph._replace(undirected=not (graph.has_reverse() & ~is_loop).any())

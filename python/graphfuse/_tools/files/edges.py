@@ -15,10 +15,22 @@ _NODES_IN_ANY_FILE = 2**22
 _NODES_PER_ENTRY = 100
 
 
+class Reading(NamedTuple):
+    """What the user says of a file, where the file cannot tell. None leaves it to the file."""
+
+    header: bool | None = None
+    columns: tuple[str, ...] | None = None
+    bipartite: bool = False
+    directed: bool | None = None
+
+
 class FileEdges(NamedTuple):
     pairs: Tensor  # [2, E], row 0 the source
     weight: Tensor | None = None
     stated_nodes: int | None = None
+    undirected: Tensor | bool = False  # which edges stand for both directions, as the file has it
+    ids: np.ndarray | None = None  # the file's name for each node, unless that is its number
+    notes: tuple[str, ...] = ()  # what was assumed
 
     @staticmethod
     def of_matrix(matrix: "sparray") -> "FileEdges":
@@ -30,6 +42,20 @@ class FileEdges(NamedTuple):
             entries = entries.tocoo()
         pairs = torch.from_numpy(np.stack([entries.col, entries.row]))
         return FileEdges(pairs, torch.tensor(entries.data), matrix.shape[0])
+
+    def has_reverse(self) -> Tensor:
+        """For each edge. A loop is its own."""
+        count, (source, target) = self.count_nodes(), self.pairs.long()
+        return torch.isin(target * count + source, source * count + target)
+
+    def mirrored(self, which: Tensor | bool) -> "FileEdges":
+        """With the reverse of each such edge that lacks one."""
+        if which is False:
+            return self
+        lacking = ~self.has_reverse() & which
+        pairs = torch.cat([self.pairs, self.pairs[:, lacking].flip(0)], 1)
+        weight = None if self.weight is None else torch.cat([self.weight, self.weight[lacking]])
+        return self._replace(pairs=pairs, weight=weight, undirected=False)
 
     def count_nodes(self) -> int:
         """After checking the ids, and the form of the weights."""

@@ -1,4 +1,4 @@
-"""A PyG Data that `torch.save` wrote, read without running any code that the file names."""
+"""A PyG Data or an edge_index from `torch.save`, read without running any code that it names."""
 
 import io
 import pickle
@@ -25,6 +25,8 @@ def load(data: bytes) -> Arrays:
                 f"it holds {', '.join(sorted(names)) or 'objects'}, and loading that could run "
                 "code; save one Data of tensors, with torch.save(data, path)"
             ) from error
+    if isinstance(saved, torch.Tensor):
+        return Arrays.of_array(saved)
     if isinstance(saved, (tuple, list)) and saved and not any(map(_is_graph, saved[1:])):
         saved = saved[0]  # a data set of one graph, as in PyG's processed/data.pt
     if not _is_graph(saved):

@@ -21,9 +21,10 @@ class Split(NamedTuple):
 @dataclass(frozen=True)
 class Dataset:
     x: Tensor  # [N, F]; bag-of-words features are sparse COO
-    edge_index: Tensor  # each edge in both directions, no self loops
+    edge_index: Tensor  # each edge once; without weights, no self loops
     y: Tensor  # [N] classes or UNLABELLED; or [N, tasks] of 0, 1 or NaN
     public_splits: tuple[Split, ...]
+    edge_weight: Tensor | None = None
 
     @property
     def multi_label(self) -> bool:

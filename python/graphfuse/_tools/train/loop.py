@@ -60,6 +60,10 @@ class Trainer:
         self.x = (models.SparseFeatures(x) if x.is_sparse else x).to(device)
         self.y = dataset.y.to(device)
         self.graph = self._new_model().build_graph(dataset.edge_index.to(device), len(self.y))
+        if dataset.edge_weight is not None:
+            if settings.model == "gatv2":
+                raise ValueError("gatv2 cannot use the edges' weights; pass --unweighted")
+            self.graph = self.graph.with_weights(dataset.edge_weight.to(device))
 
     def with_settings(self, settings: Settings) -> "Trainer":
         """For settings that need the same features and the same graph."""
@@ -82,7 +86,7 @@ class Trainer:
             if dataset.metric == "roc_auc" and not ((y == 0).any(0) & (y == 1).any(0)).any():
                 raise ValueError(
                     f"ROC-AUC needs both a positive and a negative label, which the {part} nodes "
-                    f"of seed {seed} lack; a negative number counts as no label"
+                    f"of seed {seed} lack"
                 )
         return Split(*(ids.to(self.device) for ids in split))
 

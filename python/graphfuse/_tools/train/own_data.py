@@ -1,4 +1,4 @@
-"""A user's file as a data set: its features, labels and splits."""
+"""A user's file as a data set: its edges, its features, and from own_labels.py the rest."""
 
 from pathlib import Path
 from typing import Any
@@ -7,40 +7,63 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
-from torch_geometric.utils import remove_self_loops, to_undirected
+from torch_geometric.utils import coalesce, remove_self_loops
 
 from .. import files
-from ..files.arrays import Arrays
-from .dataset import UNLABELLED, Dataset, Split, is_labelled
+from ..files import node_tables
+from ..files.edges import FileEdges, Reading
+from . import own_labels
+from .dataset import Dataset
 
 _FEATURES = ("x", "node_features", "features", "attr", "attr_matrix")
 _LABELS = ("y", "node_labels", "labels")
-_MASKS = {"train": ("train",), "val": ("val", "valid"), "test": ("test",)}
 _SPARSE_BELOW = 0.1  # the share of nonzero features, under which the sparse product is faster
 
 
-def load(path: Path, *, own_splits: bool = True) -> Dataset:
-    graph, num_nodes, arrays = files.read(path)
-    with files.explaining(path, "a data set"):
+def load(
+    path: Path,
+    reading: Reading = files.AS_IT_SAYS,
+    tables: tuple[Path, Path] | None = None,
+    *,
+    own_splits: bool = True,
+    own_weights: bool = True,
+) -> Dataset:
+    """`tables` hold the features and the labels, if `path` has only the edges."""
+    graph, num_nodes, arrays = files.read(path, reading)
+    if tables:
+        if reading.bipartite:
+            raise ValueError("with --bipartite, an id in --features could be either kind of node")
+        files.name_unused(path, arrays)
+        graph, arrays = node_tables.joined(graph, *tables)
+    with files.explaining(tables[1] if tables else path, "a data set"):
         features, labels = arrays.take(*_FEATURES), arrays.take(*_LABELS)
         wanted = {"node features (x)": features, "labels (y)": labels}
         if missing := [name for name, found in wanted.items() if found is None]:
             raise ValueError(
-                f"it has a graph, but no {' and no '.join(missing)}. Save them beside the edges: "
-                "np.savez(path, edge_index=..., x=..., y=...), or torch.save of a PyG Data"
+                f"it has a graph, but no {' and no '.join(missing)}. Pass tables of them as "
+                "--features and --labels, or save all with np.savez(path, edge_index=, x=, y=)"
             )
-        x, y = _features(features), _labels(labels)
+        x, count = _features(features), (*labels.shape, 0)[0]
         # Without a stated size, the last nodes may have no edges.
-        if len(y) != len(x) or len(x) < num_nodes or (graph.stated_nodes and len(x) > num_nodes):
+        if count != len(x) or len(x) < num_nodes or len(x) > (graph.stated_nodes or len(x)):
             raise ValueError(
-                f"it has {num_nodes:,} nodes, {len(x):,} rows of features and {len(y):,} labels"
+                f"it has {num_nodes:,} nodes, {len(x):,} rows of features and {count:,} labels"
             )
-        splits = _splits(arrays, is_labelled(y)) if own_splits else ()
+        y, splits = own_labels.read(labels, arrays, own_splits)
     files.name_unused(path, arrays)
-    if graph.weight is not None and (graph.weight != 1).any():
-        files.tell(path, "ignoring the edges' weights")
-    edge_index = to_undirected(remove_self_loops(graph.pairs.long())[0], num_nodes=len(y))
-    return Dataset(x, edge_index, y, splits)
+    with files.explaining(path, "a data set"):
+        edge_index, weight = _edges(graph if own_weights else graph._replace(weight=None), len(x))
+    return Dataset(x, edge_index, y, splits, weight)
+
+
+def _edges(graph: FileEdges, num_nodes: int) -> tuple[Tensor, Tensor | None]:
+    """Each edge once, and sorted. The models add loops, so only those with a weight matter."""
+    pairs, weight = graph.pairs.long(), graph.weight
+    if weight is None or (weight == 1).all():
+        return coalesce(remove_self_loops(pairs)[0], num_nodes=num_nodes), None
+    if not ((weight := weight.float()).isfinite() & (weight >= 0)).all():
+        raise ValueError("weights must be finite and not negative; or pass --unweighted")
+    return coalesce(pairs, weight, num_nodes)
 
 
 def _features(stored: Any) -> Tensor:
@@ -68,65 +91,3 @@ def _features(stored: Any) -> Tensor:
 def _floats(array: np.ndarray) -> Tensor:
     with np.errstate(over="ignore"):  # the caller refuses what became infinite
         return torch.from_numpy(array.astype(np.float32, order="C"))
-
-
-def _labels(stored: Any) -> Tensor:
-    """Classes renumbered from 0, or a column for each task. NaN or a negative number is none."""
-    labels = stored.toarray() if scipy.sparse.issparse(stored) else stored
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    is_text = labels.dtype.kind in "US" and labels.ndim == 1
-    if not is_text and (labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2)):
-        raise ValueError(
-            f"labels must be classes of shape [N], or [N, tasks] of 0 and 1, got {labels.dtype} "
-            f"of shape {list(labels.shape)}"
-        )
-    known = np.char.str_len(labels) > 0 if is_text else labels >= 0
-    if labels.ndim == 2:
-        if len(strays := labels[known & (labels != 0) & (labels != 1)]):
-            raise ValueError(f"labels of shape [N, tasks] must be 0 or 1, but one is {strays[0]}")
-        is_one_hot = known.all(1) & (labels.sum(1) == 1)
-        if not (is_one_hot | ~known.any(1)).all():
-            return _floats(np.where(known, labels, np.nan))
-        known, labels = is_one_hot, labels.argmax(1)
-    names, classes = np.unique(labels[known], return_inverse=True)
-    if names.dtype.kind == "f" and len(strays := names[np.isinf(names) | (names != names.round())]):
-        raise ValueError(f"labels must be classes, but one is {strays[0]}; there is no regression")
-    if len(names) < 2:
-        raise ValueError(
-            f"it needs two classes or more, and has {len(names)}; a negative label counts as none"
-        )
-    y = np.full(len(labels), UNLABELLED)
-    y[known] = classes
-    return torch.from_numpy(y).long()
-
-
-def _splits(arrays: Arrays, labelled: Tensor) -> tuple[Split, ...]:
-    stored = {
-        f"{part}_mask": arrays.take(*(f"{name}_mask{end}" for name in names for end in ("", "s")))
-        for part, names in _MASKS.items()
-    }
-    if missing := [name for name, mask in stored.items() if mask is None]:
-        if len(missing) == len(stored):
-            return ()
-        raise ValueError(f"its split lacks {' and '.join(missing)}; or pass --split random")
-    masks = [_masks(name, mask, len(labelled)) for name, mask in stored.items()]
-    counts = [len(mask) for mask in masks]
-    if len(set(counts) - {1}) > 1:  # one mask may serve every split, as WikiCS's test mask does
-        raise ValueError(f"{', '.join(stored)} hold different numbers of splits: {counts}")
-    together = torch.stack(torch.broadcast_tensors(*masks), 1)  # [splits, 3, N]
-    if len(shared := (together.sum(1) > 1).nonzero()):
-        raise ValueError(f"node {int(shared[0, 1])} is in two of {', '.join(stored)}")
-    return tuple(Split(*(mask.nonzero()[:, 0] for mask in one & labelled)) for one in together)
-
-
-def _masks(name: str, mask: np.ndarray, nodes: int) -> Tensor:
-    """[splits, N], from [N], PyG's [N, splits] or tolokers' [splits, N]."""
-    is_shaped = mask.ndim in (1, 2) and nodes in mask.shape and mask.size > 0
-    if not is_shaped or not np.isin(mask, (0, 1)).all():
-        raise ValueError(
-            f"{name} must hold true or false for each of the {nodes:,} nodes, got {mask.dtype} of "
-            f"shape {list(mask.shape)}"
-        )
-    by_split = mask.T if len(mask) == nodes else mask
-    return torch.from_numpy(by_split.astype(bool)).reshape(-1, nodes)

@@ -4,12 +4,15 @@ PyG's dataset classes are bypassed for its parsers: they write a dense cache (1.
 in place, need a writable root, and do not say which file is damaged.
 """
 
+import pickle
+import re
 from dataclasses import replace
 from pathlib import Path
 
 from torch_geometric.datasets import Coauthor, Planetoid
 from torch_geometric.io import planetoid
 
+from ..files.edges import Reading
 from . import own_data
 from .dataset import Dataset, Split
 from .ogb import load_ogb
@@ -17,6 +20,18 @@ from .safe_io import download, reading
 from .settings import PLANETOID
 
 _PLANETOID_PARTS = ("x", "tx", "allx", "y", "ty", "ally", "graph", "test.index")
+_PICKLED = re.compile(
+    r"numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
+    r"|scipy\.sparse\._?csr\.csr_(matrix|array)|collections\.defaultdict|_codecs\.encode"
+    r"|(__builtin__|builtins)\.list"
+)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        if not _PICKLED.fullmatch(f"{module}.{name}"):
+            raise ValueError(f"it names {module}.{name}, and loading that could run code")
+        return super().find_class(module, name)
 
 
 def load_dataset(name: str, root: Path) -> Dataset:
@@ -36,6 +51,9 @@ def _load_planetoid(folder: Path, prefix: str) -> Dataset:
         if not path.exists():
             download(f"{Planetoid.url}/{path.name}", path)
         with reading(path):
+            if part != "test.index":  # PyG would load any object that a pickle names
+                with path.open("rb") as file:
+                    _ArraysOnly(file, encoding="latin1").load()
             rows[part] = len(planetoid.read_file(str(folder), prefix, part))
     for one, other in (("x", "y"), ("tx", "ty"), ("allx", "ally"), ("test.index", "tx")):
         if rows[one] != rows[other]:
@@ -65,5 +83,5 @@ def _load_planetoid(folder: Path, prefix: str) -> Dataset:
 def _load_physics(path: Path) -> Dataset:
     if not path.exists():
         download(Coauthor.url + path.name, path)
-    dataset = own_data.load(path)
+    dataset = own_data.load(path, Reading(directed=False), own_weights=False)
     return replace(dataset, x=dataset.x.sign().to_sparse_coo())  # as PyG reads the word counts

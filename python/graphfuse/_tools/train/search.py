@@ -77,7 +77,8 @@ class Search:
         digest = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode())
         x = dataset.x
         features = (x.coalesce().indices(), x.coalesce().values()) if x.is_sparse else (x,)
-        for tensor in (*features, dataset.edge_index, dataset.y, *self.split):
+        weights = () if dataset.edge_weight is None else (dataset.edge_weight,)
+        for tensor in (*features, dataset.edge_index, dataset.y, *self.split, *weights):
             digest.update(str(tuple(tensor.shape)).encode())
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:12]
