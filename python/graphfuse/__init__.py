@@ -9,7 +9,7 @@ from ._graph.graph import Graph
 from ._ops.aggregate.api import aggregate
 from ._ops.attention.api import dot_attention, gat, gatv2
 from ._ops.dropout.api import FusedDropout, dropout
-from ._ops.dropout.calls import WithFusedDropout  # noqa: F401  (pickles look for it here)
+from ._ops.dropout.calls import WithFusedDropout, traced_dropout  # noqa: F401  (for pickles)
 from ._ops.edge_softmax.api import edge_softmax
 from ._ops.norm.api import FusedResNorm, node_stats, resnorm
 from ._ops.propagate.api import gcn_plus, gcn_plus_resnorm, gcn_plus_step, propagate

@@ -3,13 +3,11 @@
 import logging
 import sys
 
-import torch
 from torch import nn
 
-from ._core.extensions import extend
 from ._core.public import public
 from ._ops.dropout.api import FusedDropout
-from ._ops.dropout.calls import WithFusedDropout
+from ._ops.dropout.calls import reach_calls
 
 _log = logging.getLogger("graphfuse")
 
@@ -50,5 +48,4 @@ def _fuse_dropout(model: nn.Module) -> None:
         if type(layer) is nn.Dropout and "forward" not in vars(layer):
             layer.__class__ = FusedDropout
             layer.activation = None  # type: ignore[assignment]
-    if not isinstance(model, (FusedDropout, torch.jit.ScriptModule)):
-        extend(model, WithFusedDropout)
+    reach_calls(model)

@@ -40,17 +40,27 @@ def summary(model: nn.Module, /, *inputs: object, **keywords: object) -> str:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
-        watcher = _Watcher(twin := _copy_of(model))
+        with _CopyingAnyTensor():
+            twin = copy.deepcopy(model)
+        watcher = _Watcher(twin)
         with outcomes.heard_by(watcher.note), watcher:
             twin(*inputs, **keywords)
     return _table([("layer", "class", "ran", "why"), *watcher.rows()])
 
 
-def _copy_of(model: nn.Module) -> nn.Module:
-    """deepcopy refuses a tensor with a history, as a layer may have kept from its last call."""
-    kept = compat.leaves_of([vars(module) for module in model.modules()])
-    copies = {id(x): x.detach().clone() for x in kept if isinstance(x, Tensor) and x.grad_fn}
-    return copy.deepcopy(model, copies)
+class _CopyingAnyTensor(torch.overrides.TorchFunctionMode):
+    """deepcopy refuses a CSR matrix, and a tensor with a history, which a layer may have kept."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if function is Tensor.__deepcopy__ and (args[0].grad_fn or args[0].layout != torch.strided):
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
 
 
 def _unless_noted(layer: nn.Module) -> Outcome | None:
@@ -68,7 +78,7 @@ def _unless_noted(layer: nn.Module) -> Outcome | None:
     if is_a(layer, "graphfuse.pyg._base", "FusedLayer"):
         return FUSED, ""
     if is_a(layer, "torch_geometric.nn", "MessagePassing") and not is_listener(layer):
-        return AS_IT_WAS, "`accelerate` has not been called on it"
+        return AS_IT_WAS, "`accelerate` has not changed it"
     return None
 
 

@@ -148,3 +148,10 @@ def test_a_large_relu_has_torchs_values_and_keeps_no_result(relu):
     torch.testing.assert_close(*outs, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(*grads, rtol=0, atol=0, equal_nan=True)
     assert ["Relu" in out.grad_fn.next_functions[0][0].name() for out in outs] == [False, True]
+
+
+def test_a_graph_module():
+    model = gf.accelerate(torch.fx.symbolic_trace(Calling()), dropout=True)
+    for one in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert is_ours(one)
+    assert "F.dropout  fused" in gf.summary(model, torch.ones(3))

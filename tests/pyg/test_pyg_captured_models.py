@@ -174,7 +174,7 @@ def test_to_hetero(first):
         ours = pyg.to_hetero(accelerated(Net(), dropout=True), (["a", "b"], kinds))
         ours.load_state_dict(theirs.state_dict())
     else:
-        ours = through_a_file(accelerated(theirs, dropout=True))
+        ours = through_a_file(copy.deepcopy(accelerated(theirs, dropout=True)))
     assert check(theirs, call, ours=ours) == FUSED
 
 

@@ -165,6 +165,13 @@ def by_degrees(s, x_j, x_i, e):
     return out
 
 
+def with_a_scratch_value(s, x_j, x_i, e):
+    scale = torch.ones(1)
+    out = x_j * x_i + scale
+    scale *= 0.5
+    return out + scale
+
+
 def by_source(s, x_j, x_i, e):
     return softmax(x_i * x_j, s.ends[0], num_nodes=s.ends[2]) * x_i
 
@@ -175,6 +182,12 @@ MESSAGES = {
     "a softmax without gradients": (lambda *given: attending(*given, tracks=False), FUSED),
     "a softmax by source": (by_source, FUSED),
     "degrees": (by_degrees, FUSED),
+    "a value that changes": (with_a_scratch_value, FUSED),
+    "a feature of the graph": (
+        lambda s, x_j, x_i, e: torch.cat([x_j * x_i, s.lin.bias.expand(len(e), -1)], 1),
+        IN_CHUNKS,
+    ),
+    "whole numbers": (lambda s, x_j, x_i, e: s.lin((3 * x_j + x_i).long().double()), IN_CHUNKS),
     "loops": (lambda s, x_j, x_i, e: x_j + (s.ends[0] != s.ends[1]).unsqueeze(1), FUSED),
     "its count as a number": (lambda s, x_j, x_i, e: (x_j * x_i).clamp(max=len(e)) / len(e), FUSED),
     "its count as a size": (lambda s, x_j, x_i, e: x_j.view(len(e), 2, -1).flatten(1) * x_i, FUSED),
@@ -346,7 +359,7 @@ def test_what_a_layer_keeps_is_right_later(where, reentrant):
         out = layer(x, data.index, data.attr)
         x.zero_()
         state = layer.log.pop() if where == "list" else vars(layer).pop("state")
-        assert where == "list" or type(state) is torch.Tensor
+        assert type(state) is torch.Tensor
         return out, checkpoint(layer.lin, state, use_reentrant=reentrant), state[::2] * 2
 
     check(Own(send), call)
@@ -503,3 +516,53 @@ class Gated(pyg.MessagePassing):
 def test_edge_update(narrow):
     hows = check(Gated(), lambda f, d: f(d.x, d.index, narrow))
     assert hows == (FUSED if narrow else FUSED | AS_IT_WAS)
+
+
+def test_a_log_of_the_weights_holds_nothing_else():
+    def send(s, x_j, x_i, e):
+        s.log.append((weights := s.enc(e).sum(1, keepdim=True).sigmoid()).detach())
+        return weights * x_j
+
+    layer, data = captured(Own(send).double()), inputs()
+    reference = weakref.ref(attr := data.attr + 0)
+    layer(data.x, data.index, attr).sum().backward()
+    del attr
+    assert (reference(), type(layer.log[0])) == (None, torch.Tensor)
+
+
+class OtherSignature(Own):
+    def forward(self, x, edge_index, e):
+        return self.propagate(x, adj=edge_index, e=e) + self.propagate(x=x, adj=edge_index, e=e)
+
+    def propagate(self, x, adj, e):
+        return pyg.MessagePassing.propagate(self, adj, x=x, e=e)
+
+
+class ByName(Own):
+    def forward(self, x, edge_index, e):
+        return self.propagate(edge_index=edge_index, x=x, e=e, size=None)
+
+
+def test_propagate_takes_the_arguments_that_it_took():
+    assert check(OtherSignature(gine), usual) == AS_IT_WAS
+    assert check(ByName(gine), usual) == FUSED
+
+
+def test_a_batch_of_gradients():
+    layer, data = Own(gine, aggr="softmax").double(), inputs()
+    found = [
+        torch.autograd.functional.jacobian(
+            lambda x, one=one: one(x, data.index, data.attr)[:2], data.x, vectorize=True
+        )
+        for one in (captured(layer), layer)
+    ]
+    assert_same(*([x] for x in found))
+
+
+@pytest.mark.parametrize("width", [3, WIDTH])
+def test_the_difference_of_far_points_keeps_its_digits(width):
+    layer = Own(lambda s, x_j, x_i, e: s.lin(x_j - x_i).tanh(), width=width)
+    far, index = torch.randn(NODES, width) + 1e6, inputs().index
+    with listening() as hows:
+        torch.testing.assert_close(captured(layer)(far, index), layer(far, index))
+    assert hows == (FUSED if width == 3 else IN_CHUNKS)

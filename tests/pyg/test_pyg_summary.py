@@ -8,6 +8,7 @@ from captured_cases import FEATURES, WIDTH, inputs
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.data import Data
 
 import graphfuse as gf
 
@@ -63,7 +64,7 @@ def test_how_each_layer_ran(cpp):
 def test_a_model_that_is_not_accelerated():
     found = rows(Everything())
     assert {row[1] for row in found.values()} == {"as it was", "never"}
-    assert "`accelerate` has not been called" in found["gcn"][2]
+    assert "`accelerate` has not changed" in found["gcn"][2]
     assert "dropout=True" in found["drop"][2]
     assert "dropout=True" in found["(4 calls)"][2]
 
@@ -79,6 +80,7 @@ def test_the_reasons_of_one_call(monkeypatch):
 def test_the_model_and_the_generator_stay_as_they_were():
     model, data = gf.accelerate(Everything().double(), dropout=True), inputs()
     model(data.x, data.index, attr=data.attr)
+    model.kept = {"matrix": torch.eye(2).to_sparse_csr(), "data": Data(x=model.last)}
     state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with torch.no_grad():
         gf.summary(model, data.x, data.index, attr=data.attr)

@@ -126,6 +126,11 @@ def is_eager(*tensors: Tensor | None) -> bool:
     return not (torch.compiler.is_compiling() or needs_dispatcher(*tensors))
 
 
+def is_batched(grad: Tensor | None) -> bool:
+    """Whether it stands for many gradients, as under `is_grads_batched`."""
+    return grad is not None and not _has_storage(grad)
+
+
 def is_in_memory(x: Tensor) -> bool:
     """Whether x is just what lies at its address, and no tracer expects to see it being read."""
     return not needs_dispatcher(x) and not x.is_neg() and x.data_ptr() != 0

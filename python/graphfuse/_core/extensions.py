@@ -4,10 +4,12 @@ The module gets a subclass of its class, as under `fully_shard` or a parametriza
 its Parameters, its hooks and every reference to it, and a copy calls its own methods.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -45,11 +47,13 @@ def own_class(module: nn.Module) -> type:
 
 
 def extend(module: M, mixin: type[Extension]) -> M:
-    if not isinstance(module, mixin):
+    """A parametrization counts on being the last subclass, and some classes allow none."""
+    if not (isinstance(module, mixin) or parametrize.is_parametrized(module)):
         own = type(module)
         found = (cls for cls in own.__subclasses__() if cls.__bases__ == (mixin, own))
         names = {name: getattr(own, name) for name in ("__module__", "__qualname__", "__doc__")}
-        module.__class__ = next(found, None) or type(own.__name__, (mixin, own), names)
+        with contextlib.suppress(TypeError):
+            module.__class__ = next(found, None) or type(own.__name__, (mixin, own), names)
     return module
 
 

@@ -1,13 +1,13 @@
 """Any MessagePassing layer, with its own code, on the passes behind `graphfuse.aggregate`."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing, SoftmaxAggregation
 from torch_geometric.typing import Adj, OptTensor
 
@@ -38,17 +38,19 @@ def capture(layer: MessagePassing) -> None:
 class CapturedLayer(Extension):
     """What `accelerate` adds to a layer that has no drop-in. It is named here for pickles."""
 
-    def propagate(self: MessagePassing, edge_index: Adj, *args: Any, **kwargs: Any) -> Any:
+    def propagate(self: MessagePassing, /, *args: Any, **kwargs: Any) -> Any:
         run = super().propagate  # type: ignore[misc]
         if torch.compiler.is_compiling():
-            return run(edge_index, *args, **kwargs)
-        return _captured(self, run, self._user_args, edge_index, args, kwargs)
+            return run(*args, **kwargs)
+        return _captured(self, run, self._user_args, args, kwargs)
 
-    def edge_updater(self: MessagePassing, edge_index: Adj, *args: Any, **kwargs: Any) -> Any:
+    def edge_updater(self: MessagePassing, /, *args: Any, **kwargs: Any) -> Any:
         run = super().edge_updater  # type: ignore[misc]
-        if torch.compiler.is_compiling() or _obstacles.is_matrix(edge_index):
-            return run(edge_index, *args, **kwargs)
-        return _captured(self, run, self._edge_user_args, edge_index, args, kwargs)
+        if torch.compiler.is_compiling() or any(
+            map(_obstacles.is_matrix, (*args, *kwargs.values()))
+        ):
+            return run(*args, **kwargs)
+        return _captured(self, run, self._edge_user_args, args, kwargs)
 
     _jinja_propagate = propagate  # what PyG goes back to after an explainer
 
@@ -90,29 +92,29 @@ def _captured(
     layer: MessagePassing,
     run: Callable[..., object],
     per_edge: Collection[str],
-    graph: Adj,
     args: Sequence[object],
     kwargs: dict[str, Any],
 ) -> object:
-    edge_index, named, owner = graph, kwargs, graph
-    if why := _obstacle(layer, graph, [*args, *kwargs.values()]):
-        pass
-    elif _obstacles.is_matrix(graph) and layer.fuse:
+    """A layer may have a `propagate` of its own, with any signature."""
+    named = dict(kwargs)
+    graph, *others = args or [named.pop("edge_index", None)]
+    edge_index, why = graph, _obstacle(layer, graph, [*others, *named.values()])
+    if not why and _obstacles.is_matrix(graph) and layer.fuse:
         with _matrices.products_with(graph):
-            return run(graph, *args, **kwargs)
-    elif _obstacles.is_matrix(graph):
-        found = None if args else _matrices.as_edge_index(layer, graph, kwargs)
-        why = None if found else "on a sparse matrix, only sums and means of messages are fused"
-        edge_index, named = found or (graph, kwargs)
-    elif isinstance(graph, EdgeIndex):
-        why = "an EdgeIndex needs its other arguments by name" if args else None
-        edge_index, named = graph.as_tensor(), {**kwargs, "size": graph.sparse_size()}
+            return run(*args, **kwargs)
+    if not why and not (type(graph) is Tensor and graph.layout == torch.strided):
+        takes_size = not others and "size" in inspect.signature(run).parameters
+        found = _matrices.as_edge_index(layer, graph, named) if takes_size else None
+        why = None if found else "on this kind of graph, only PyG's sums and means are fused"
+        edge_index, named = found or (graph, named)
     if why:
         outcomes.note(outcomes.AS_IT_WAS, why)
-        return run(graph, *args, **kwargs)
-    return Capture(edge_index, owner).run(
-        lambda ends, **given: run(ends, *args, **given), named, per_edge
-    )
+        return run(*args, **kwargs)
+
+    def on_deferred(ends: Tensor, /, **given: object) -> object:
+        return run(ends, *others, **given) if args else run(edge_index=ends, **given)
+
+    return Capture(cast(Tensor, edge_index), graph).run(on_deferred, named, per_edge)
 
 
 def _obstacle(layer: MessagePassing, graph: Adj, inputs: Sequence[object]) -> str | None:

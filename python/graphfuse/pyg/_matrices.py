@@ -42,6 +42,8 @@ def as_edge_index(
     layer: MessagePassing, matrix: Adj, kwargs: dict[str, Any]
 ) -> tuple[Tensor, dict[str, Any]] | None:
     """The arguments under which `propagate` does what it would do for the matrix."""
+    if isinstance(matrix, EdgeIndex):
+        return matrix.as_tensor(), kwargs | {"size": matrix.sparse_size()}
     asked = set(layer.inspector.get_flat_param_names(["message", "update"]))
     missing = {name for name in ("edge_attr", "edge_type") if kwargs.get(name) is None}
     is_own = type(layer).aggregate is not MessagePassing.aggregate or "aggregate" in vars(layer)

@@ -81,10 +81,11 @@ class _Pass:
             grads.update(zip((first + place for place in walk.operands), found, strict=True))
         return grads
 
+    @torch.enable_grad()
     def through_formula(
         self, inputs: Sequence[Tensor], wanted: Sequence[bool], grads: Sequence[Tensor | None]
     ) -> Mapping[int, Tensor | None]:
-        """`backward` on all edges at once, for second derivatives."""
+        """`backward` on all edges at once, for second derivatives and batches of gradients."""
         # Views keep the partial derivatives apart when one input was computed from another.
         tensors = {leaf: x.view_as(x) for leaf, x in self.split(inputs)[0].items()}
         (sources, targets), (_, T) = self.adjacency.structure.edges, self.adjacency.structure.size
@@ -130,7 +131,7 @@ class _Reduce(torch.autograd.Function):
         plan, inputs, kept = ctx.plan, saved[: len(wanted)], saved[len(wanted) :]
         peaks, ties = kept[: len(grads)], kept[len(grads) :]
         with torch.autocast(plan.adjacency.structure.edges.device.type, enabled=False):
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() or any(map(compat.is_batched, grads)):
                 found = plan.through_formula(inputs, wanted, grads)
             else:
                 if plan.code is None and "maximum" in plan.sinks and ctx.rounding != _rounding():

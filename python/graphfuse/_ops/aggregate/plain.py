@@ -152,8 +152,10 @@ def backward(
                     )
                 outputs.append(messages)
                 grads.append(grad.to(messages.dtype))
-        parts = torch.autograd.grad(outputs, inputs, grads, allow_unused=True) if outputs else ()
-        for leaf, total, part in zip(wanted, totals, parts, strict=False):
+        if not outputs:
+            return [None] * len(wanted)
+        parts = torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
+        for leaf, total, part in zip(wanted, totals, parts, strict=True):
             if part is None:
                 unused.add(leaf)
             elif leaf.side == "edge":

@@ -133,7 +133,9 @@ class Reducer:
         structure = self._adjacency.structure
         if structure.edges.shape[1] == 0 or all(x.op is None for x in messages):
             return list(messages)
-        return rewrites.hoisted(rewrites.with_linear_maps_spread(messages), degrees_of(structure))
+        return rewrites.hoisted(
+            rewrites.with_linear_maps_spread(messages, self.each), degrees_of(structure)
+        )
 
     def _finish(self, out: Tensor, how: str, linear: rewrites.Linear | None) -> Tensor:
         if how == "sum" and linear is None:

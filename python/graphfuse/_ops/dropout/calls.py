@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._core import checks, compat, outcomes
-from ..._core.extensions import Extension
-from ..._core.public import public
-from .api import with_torchs_strides
+from ..._core.extensions import Extension, extend
+from ..._core.public import leaf, public
+from .api import FusedDropout, is_fusable, with_torchs_strides
 
 NAME = "F.dropout"
 # The ReLU before a dropout would keep its whole result for backward, where the kernels keep a bit.
@@ -54,6 +54,31 @@ class _Substitute(compat.OwnMode):
             outcomes.note(outcomes.FUSED, subject=NAME)
             return with_torchs_strides(*args, **kwargs)
         return function(*args, **kwargs)
+
+
+@public()
+@leaf
+def traced_dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """What stands for F.dropout in a graph of torch.fx. It is named here for pickles."""
+    if drops(input, p, training) and is_fusable(input) and input.is_cpu:
+        outcomes.note(outcomes.FUSED, subject=NAME)
+        return with_torchs_strides(input, p, training, inplace)
+    return functional.dropout(input, p, training, inplace)
+
+
+def reach_calls(model: nn.Module) -> None:
+    """A GraphModule, such as `to_hetero` gives, makes its own classes, so its graph is edited."""
+    if isinstance(model, torch.fx.GraphModule):
+        for node in [x for x in model.graph.nodes if x.target is functional.dropout]:
+            with model.graph.inserting_after(node):
+                fused = model.graph.call_function(traced_dropout, node.args, node.kwargs)
+            node.replace_all_uses_with(fused)
+            model.graph.erase_node(node)
+        model.recompile()
+    elif not isinstance(model, (FusedDropout, torch.jit.ScriptModule)):
+        extend(model, WithFusedDropout)
 
 
 def _substituting(

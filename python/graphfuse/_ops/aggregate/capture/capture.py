@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ...._core import compat, outcomes
 from ..message.one_edge import Function
-from .deferred import Deferred, EdgeRecorder, WritesValues, deferred_in
+from .deferred import Deferred, EdgeRecorder, WritesValues, deferred_in, is_plain
 from .evaluation import Evaluation, Unfit
 from .scatters import Scatters
 from .values import Values
@@ -41,7 +42,7 @@ class Capture:
         self._edge_index, self._is_open = edge_index, True
         self._recorder = EdgeRecorder(self, edge_index)
         self._evaluation = Evaluation(self._recorder, edge_index, owner)
-        self._copies: dict[tuple[int, int, bool], tuple[Tensor, Tensor]] = {}
+        self._copies: dict[tuple[int, int, int, bool], tuple[Tensor, Tensor]] = {}
         self.values = Values(self._recorder, self._evaluation)
         self.scatters = Scatters(self._recorder, self._evaluation)
 
@@ -54,12 +55,12 @@ class Capture:
             return function(self._edge_index, **kwargs)
         defer = self.values.deferred
         try:
-            ends = defer(self._edge_index.t()).t()
-            self._recorder.ends = ends.node
-            out = function(ends, **{k: defer(x) if k in per_edge else x for k, x in kwargs.items()})
+            named = {name: defer(x) if name in per_edge else x for name, x in kwargs.items()}
+            out = function(self._deferred_ends(), **named)
+            del named
             with compat.without_subclass_functions():
                 out = self.values.real_in(out, "the layer returns a value for each edge")
-                self.values.compute_all("the layer keeps a value for each edge")
+                self.values.release("the layer keeps a value for each edge")
             self._evaluation.report()
             return out
         finally:
@@ -75,19 +76,22 @@ class Capture:
         if name in _FACTORIES and isinstance(x := args[0], Deferred):
             return function(torch.empty(0, dtype=x.dtype, device=x.device), *args[1:], **kwargs)
         given, why = deferred_in(args, kwargs), f"`{name}` needs the values of all edges"
+        # An extension's op may read the memory before anything is dispatched.
+        home = getattr(function, "__module__", None) or ""
+        is_opaque = home.startswith("torch._ops.") and home != "torch._ops.aten"
         if name not in _MEMORY_OR_HISTORY and self.can_record(given):
             if scatter := self.scatters.twin_of(function, args, kwargs):
                 try:
                     return scatter()
                 except Unfit as unfit:
                     why = str(unfit)
-            else:
+            elif not is_opaque:
                 try:
                     return self._record(function, name, args, kwargs)
                 except WritesValues as error:
                     self.values.compute_all(why := str(error))
                 except Exception as error:  # if the caller is at fault, it is raised again below
-                    why = str(error)
+                    why = re.split(r"\n|\. A message|; use torch", str(error))[0]
         elif name in _GRADIENTS or _may_write(name, kwargs):
             self.values.compute_all(why)
         real_args, real_kwargs = self.values.real_in((args, kwargs), why)
@@ -105,26 +109,34 @@ class Capture:
     def _record(
         self, function: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> object:
-        if len(args) > (place := _TABLE_PLACES.get(name, len(args))):
-            table, others = args[place], (*args[:place], *args[place + 1 :])
-            if name == "index_select" and len(args) == 3 and (axis := args[1] % table.dim()):
-                rows = self._record(function, name, (table.movedim(axis, 0), 0, args[2]), {})
-                return self._record(lambda x: x.movedim(0, axis).contiguous(), "", [rows], {})
-            if deferred_in(others, kwargs):
-                args = (*args[:place], self._copy_of(table), *args[place + 1 :])
+        if name == "index_select" and len(args) == 3 and (axis := args[1] % args[0].dim()):
+            rows = self._record(function, name, (args[0].movedim(axis, 0), 0, args[2]), {})
+            return self._record(lambda x: x.movedim(0, axis).contiguous(), "", [rows], {})
+        place = _TABLE_PLACES.get(name, len(args))
+        is_gather = place < len(args) and deferred_in((*args[:place], *args[place + 1 :]), kwargs)
+        args = [self._copy_of(x, bool(is_gather) and at == place) for at, x in enumerate(args)]
         with self.values.recording():
             return function(*args, **kwargs)
 
-    def _copy_of(self, table: Tensor) -> Tensor:
-        """A gather makes a copy, so its table may be changed afterwards, even before backward."""
-        if isinstance(table, Deferred):
-            if table.root().computed is None:
-                return table
-            table = self.values.real_in(table, "")  # it has a row for each node, and E equals N
-        key = id(table), compat.version_of(table), torch.is_grad_enabled()
-        if key not in self._copies:
-            self._copies[key] = table, table.clone(memory_format=torch.contiguous_format)
+    def _copy_of(self, x: Any, is_table: bool) -> object:
+        """The op will run later, and its arguments may change before then, or before backward.
+
+        Only what has a row for each edge is too large to copy.
+        """
+        if is_table and isinstance(x, Deferred) and x.root().computed is not None:
+            x = self.values.real_in(x, "")  # it has a row for each node, and E equals N
+        is_real = isinstance(x, Tensor) and is_plain(x)
+        if not is_real or (self._recorder.rows in x.shape and not is_table):
+            return x
+        key = id(x), x.data_ptr(), compat.version_of(x), torch.is_grad_enabled()
+        if key not in self._copies or x.is_inference():  # which has no version
+            self._copies[key] = x, x.clone(memory_format=torch.contiguous_format)
         return self._copies[key][1]
+
+    def _deferred_ends(self) -> Deferred:
+        ends: Deferred = self.values.deferred(self._edge_index.t()).t()
+        self._recorder.ends = ends.node
+        return ends
 
 
 def _may_write(name: str, kwargs: dict[str, object]) -> bool:

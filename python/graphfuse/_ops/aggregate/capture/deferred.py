@@ -152,7 +152,7 @@ class EdgeRecorder(Recorder[Deferred]):
         if not (is_simple or any(x.form.is_continuous for x in given if _has_rows(x))):
             raise ValueError(f"{op} works on indices")  # a trial on a few integers proves little
         # Many ops leave their checks to a caller, and would overrun memory in a trial.
-        checks_sizes = is_simple or getattr(op, "op", op) in _CHECKING
+        checks_sizes = is_simple or op in _CHECKING or getattr(op, "op", None) in _CHECKING
         if not checks_sizes and any(map(self._counts_edges, given)):
             raise ValueError(f"{op} is given the count of edges")
         for reading in self._readings(op, args):

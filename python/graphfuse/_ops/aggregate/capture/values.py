@@ -59,6 +59,16 @@ class Values:
         for x in self._uncomputed():
             self._real(x, why)
 
+    def release(self, why: str) -> None:
+        """Whatever is still held becomes a plain tensor, unless autograd holds it too."""
+        self.compute_all(why)
+        held = [(x, self._real(x, why)) for x in list(self._recorder.live.values())]
+        self._recorder.live.clear()
+        while held:
+            x, real = held.pop()  # a view goes before its base, which it holds
+            with torch.enable_grad(), contextlib.suppress(RuntimeError):
+                torch.utils.swap_tensors(x, real.view_as(real))
+
     def is_recordable(self, x: Deferred) -> bool:
         self.catch_up(x)
         return (root := x.root()).computed is None or root.node.tensor is root.computed

@@ -2,17 +2,21 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...._core import checks
 from ...._core.tensors import compute_dtype
 from ...._graph.degrees import Degrees
 from .nodes import Node, aten, call, cast, evaluate, in_order, is_view, leaf, uncast
 
 MOST_NARROW = 32  # edge features that the kernels project, or that are prepared for all edges
+_MOST_COORDINATES = 8
+
+Store = Callable[[Node], Tensor]
 
 
 class Linear(NamedTuple):
@@ -40,22 +44,37 @@ def last_linear(node: Node) -> Linear | None:
     return None if uncast(linear.x).op is aten.cat.default else linear
 
 
-def with_linear_maps_spread(results: Sequence[Node]) -> list[Node]:
-    """W cat(a, b) becomes W_a a + W_b b, and W (a + b) becomes W a + W b, where those can move."""
+def with_linear_maps_spread(results: Sequence[Node], store: Store) -> list[Node]:
+    """W cat(a, b) becomes W_a a + W_b b, and W (a + b) becomes W a + W b, where those can move.
+
+    `store` computes a narrow value for every edge, which the kernels can then project.
+    """
     new: dict[Node, Node] = {}
     for node in in_order(results):
-        new[node] = _spread(node.with_parents(new.__getitem__))
+        new[node] = _spread(node.with_parents(new.__getitem__), store)
     return [new[node] for node in results]
 
 
-def _spread(node: Node) -> Node:
+def _spread(node: Node, store: Store) -> Node:
     if len(node.sides) < 2 or (linear := Linear.of(node)) is None:
         return node
     wide = compute_dtype(node.dtype)
     matrices: dict[Node, Tensor] = {}
-    for x, matrix in _terms(linear.x, linear.matrix.to(wide)):
-        matrices[x] = matrices[x] + matrix if x in matrices else matrix
-    if not any(x.side in ("source", "target") for x in matrices):
+    terms = _terms(linear.x, linear.matrix.to(wide))
+    alone = {x for x, _ in terms}
+    for whole, block in terms:
+        # W a - W b would lose the digits that a - b keeps, as between far points that lie close
+        # together. Where a or b is a term anyway, the sum is rounded that coarsely in any case.
+        parts = [uncast(x) for x in whole.parents] if _is_sum(whole, aten.sub.Tensor) else []
+        if alone.intersection(parts):
+            pairs = [(parts[0], block), (parts[1], -block)]
+        elif parts and whole.width <= _MOST_COORDINATES and whole.dtype in checks.FEATURE_DTYPES:
+            pairs = [(leaf(store(whole), "edge"), block)]
+        else:
+            pairs = [(whole, block)]
+        for x, matrix in pairs:
+            matrices[x] = matrices[x] + matrix if x in matrices else matrix
+    if all(x in alone and x.side not in ("source", "target") for x in matrices):
         return node
 
     def add_term(total: Node | None, x: Node) -> Node:
@@ -67,14 +86,13 @@ def _spread(node: Node) -> Node:
     # Each end's terms are added up first, so that their sum is one function of that end.
     bias, total = None if linear.bias is None else leaf(linear.bias.to(wide)), None
     for side in ("source", "target"):
-        if terms := [x for x in matrices if x.side == side]:
-            part = functools.reduce(
-                add_term, terms[1:], add_term(None if total else bias, terms[0])
-            )
+        if own := [x for x in matrices if x.side == side]:
+            part = functools.reduce(add_term, own[1:], add_term(None if total else bias, own[0]))
             total = call(aten.add.Tensor, total, part) if total else part
+    for x in (x for x in matrices if x.side not in ("source", "target")):
+        total = add_term(total or bias, x)
     assert total is not None
-    others = [x for x in matrices if x.side not in ("source", "target")]
-    return cast(functools.reduce(add_term, others, total), node.dtype)
+    return cast(total, node.dtype)
 
 
 def _terms(x: Node, matrix: Tensor) -> list[tuple[Node, Tensor]]:
@@ -86,13 +104,17 @@ def _terms(x: Node, matrix: Tensor) -> list[tuple[Node, Tensor]]:
     if parts and x.op is aten.cat.default:
         blocks = matrix.split([part.width for part in parts])
         return [term for pair in zip(parts, blocks, strict=True) for term in _terms(*pair)]
-    is_sum = x.op in (aten.add.Tensor, aten.sub.Tensor) and not x.kwargs
-    if is_sum and [part.shape for part in parts] == [x.shape] * 2:
-        signed = matrix if x.op is aten.add.Tensor else -matrix
-        terms = _terms(parts[0], matrix) + _terms(parts[1], signed)
+    if _is_sum(x, aten.add.Tensor):
+        terms = _terms(parts[0], matrix) + _terms(parts[1], matrix)
         if all(len(part.sides) < 2 for part, _ in terms):
             return terms
     return [(x, matrix)]
+
+
+def _is_sum(x: Node, op: object) -> bool:
+    """Of two tensors of one shape, from different sides."""
+    is_alike = [part.shape for part in x.parents] == [x.shape] * 2
+    return x.op is op and not x.kwargs and is_alike and len(x.sides) > 1 and x.has_edges_first
 
 
 def _is_cat_of_columns(x: Node) -> bool:
