@@ -4,11 +4,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 NATIVE := $(shell find csrc -type f) setup.py pyproject.toml
 PYTEST := OMP_WAIT_POLICY=passive .venv-test/bin/pytest -n auto --maxprocesses 4
+BENCH := .venv-test/bin/pytest --benchmark-quiet --benchmark-json
+MODELS := bench/test_bench_models.py
 
 # Installs skip the byte-compiling of torch, so that only what is imported gets compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-compiled lint bench clean
+.PHONY: demo test test-slow test-compiled lint bench bench-models clean
 .PRECIOUS: .venv-%/created
 
 demo: .venv-demo/installed
@@ -35,8 +37,14 @@ lint: .venv-test/installed
 
 bench: .venv-test/installed
 	@mkdir -p results
-	.venv-test/bin/pytest bench --benchmark-quiet --benchmark-json results/bench.json $(ARGS)
+	$(BENCH) results/bench.json bench --ignore $(MODELS) $(ARGS)
 	.venv-test/bin/python bench/report.py results/bench.json
+
+# Whole models, with torch's allocator as users have it.
+bench-models: .venv-test/installed
+	@mkdir -p results
+	THP_MEM_ALLOC_ENABLE=0 $(BENCH) results/models.json $(MODELS) $(ARGS)
+	.venv-test/bin/python bench/report.py results/models.json
 
 .venv-%/created:
 	$(PYTHON) -m venv $(@D)

@@ -35,6 +35,17 @@ SOURCES = {
     "tolokers": Source("tolokers", "tolokers-like", synthetic.tolokers_like, toy_scale=0.02),
     "physics": Source("Physics", "Physics-like", synthetic.physics_like, toy_scale=0.02),
     "ddi": Source("ogbl-ddi"),
+    **{
+        f"social{nodes}": Source(
+            None,
+            f"{nodes},000 nodes in communities, degree {degree}",
+            partial(synthetic.communities, 1000 * nodes, degree),
+            toy_scale=0.2 / nodes,
+        )
+        for nodes, degree in ((10, 200), (30, 100), (100, 50))
+    },
+    "mesh": Source(None, "a mesh", synthetic.mesh),
+    "star": Source(None, "a star", synthetic.star),
     "arxiv": Source("ogbn-arxiv", "arxiv-like", synthetic.arxiv_like),
     "cnr": Source("cnr-2000", "web-like", synthetic.web_like),
     "large": Source(None, "arxiv-like x10", synthetic.arxiv_like, 10, 0.01),

@@ -5,6 +5,7 @@ node count and keeps the mean degree, as far as a small graph can hold it.
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from graphfuse._tools.cli.planted import planted_edges
@@ -43,6 +44,32 @@ def tolokers_like(scale: float = 1.0, seed: int = 0) -> Tensor:
 def physics_like(scale: float = 1.0, seed: int = 0) -> Tensor:
     """34,493 nodes in 5 scattered communities, 0.5M edges, hubs of about 400."""
     return _long_tailed(seed, round(34_493 * scale), 7.2, 5, 0.8, 27, scattered=True)
+
+
+def communities(num_nodes: int, degree: int, scale: float = 1.0, seed: int = 0) -> Tensor:
+    """A social network: communities of 1,000 consecutive ids, with log-normal degrees."""
+    rng, count = np.random.default_rng(seed), round(num_nodes * scale)
+    block, weight = np.arange(count) // 1000, rng.lognormal(0, 0.8, count)
+    return planted_edges(rng, block, weight, count * degree // 2, 0.7)
+
+
+def mesh(scale: float = 1.0) -> Tensor:
+    """160,000 nodes on a square grid of triangles, 1M edges."""
+    side = round(400 * scale**0.5)
+    ids = torch.arange(side * side).view(side, side)
+    ends = (ids[:, :-1], ids[:, 1:]), (ids[:-1], ids[1:]), (ids[:-1, :-1], ids[1:, 1:])
+    return _both_ways(torch.cat([torch.stack(pair).flatten(1) for pair in ends], 1))
+
+
+def star(scale: float = 1.0) -> Tensor:
+    """One hub and 500,000 leaves."""
+    leaves = torch.arange(1, round(500_000 * scale) + 1)
+    return _both_ways(torch.stack([torch.zeros_like(leaves), leaves]))
+
+
+def _both_ways(pairs: Tensor) -> Tensor:
+    both = torch.cat([pairs, pairs.flip(0)], 1)
+    return both[:, (both[0] * (both.max() + 1) + both[1]).argsort()]
 
 
 def _long_tailed(

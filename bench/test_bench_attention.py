@@ -30,8 +30,8 @@ class Problem:
         self.built = gf.Graph(self.edges, num_nodes=graph.num_nodes)
         self.inputs, self.grad = self.draw(WIDTH)
 
-    def draw(self, width):
-        rows, scores = partial(self.graph.randn, HEADS, width), partial(self.graph.randn, HEADS)
+    def draw(self, width, heads=HEADS):
+        rows, scores = partial(self.graph.randn, heads, width), partial(self.graph.randn, heads)
         if self.name == "gat":
             return (rows(), scores(), scores()), rows()
         third = rows()[0] * width**-0.5 if self.name == "gatv2" else rows()
@@ -112,6 +112,37 @@ def test_cost_of_an_option(harness, graph, name, option):
         rival = yardstick(f"graphfuse on heads of {WIDTH}, per feature", plain, 50 / WIDTH)
         check = problem.check_on_a_sample(inputs, grad)
     problem.compare(ours, [rival], note, check=check)
+
+
+@cases("graph name heads", *(("physics", name, h) for name in ("gat", "gatv2") for h in (16, 64)))
+def test_many_heads(harness, graph, name, heads):
+    problem = Problem(harness, graph, name)
+    many, one = (problem.draw(64 // count, count) for count in (heads, 1))
+    ours, as_one = (partial(out_and_gradients, problem.call(), *given) for given in (many, one))
+    rival, note = (
+        yardstick("graphfuse on one head of 64", as_one),
+        f", {heads} heads of {64 // heads}",
+    )
+    problem.compare(ours, [rival], note, 1, check=problem.check_on_a_sample(*many))
+
+
+@cases("graph name", ("star", "gat"), ("star", "gatv2"))
+def test_a_hub_is_shared_between_threads(harness, graph, name):
+    if harness.on_triton:
+        pytest.skip("is about the CPU's threads")
+    problem, threads = Problem(harness, graph, name), torch.get_num_threads()
+    inputs, grad = problem.draw(WIDTH, 1)
+    ours = partial(out_and_gradients, problem.call(), inputs, grad)
+
+    def on_one_thread():
+        torch.set_num_threads(1)
+        try:
+            return ours()
+        finally:
+            torch.set_num_threads(threads)
+
+    rivals = [yardstick("graphfuse on one thread", on_one_thread)]
+    problem.compare(ours, rivals, ", one head", 1, check=agreeing_with(on_one_thread()))
 
 
 @cases("graph", "proteins")

@@ -57,6 +57,16 @@ class Problem:
     "graph width K field",
     quick("cora", 7, 16, "PyG too"),
     ("cora", 64, 16, "PyG too"),
+    quick("tolokers", 64, 10, "one loop"),
+    ("tolokers", 128, 10, "one loop"),
+    ("physics", 64, 10, "one loop"),
+    *(
+        (f"social{nodes}{order}", width, 10, "one loop")
+        for nodes in (10, 30, 100)
+        for order in ("", "+shuffled")
+        for width in (64, 128)
+    ),
+    ("mesh", 64, 10, "one loop"),
     quick("ddi", 64, 10, "every loop"),
     quick("arxiv", 40, 10, "PyG too"),
     ("arxiv", 256, 10, "one loop"),
@@ -77,7 +87,7 @@ def test_gcn_plus(harness, graph, width, K, field):
         ]
     if harness.on_triton and graph.num_nodes < 10_000:
         rivals.append(from_a_cuda_graph(problem.run_of(problem.gcn_plus)))
-    is_plain = "," not in graph.label
+    is_plain = "," not in graph.label and (graph.label, width) != ("tolokers", 128)
     weighs = is_plain and problem.x.nbytes > 1 << 24
     problem.compare(problem.run_of(problem.gcn_plus), rivals, charted=is_plain, weighs=weighs)
 
@@ -148,8 +158,9 @@ def test_with_resnorm(harness, graph, every_step):
         return lambda h: norm(linear(h))
 
     rivals = problem.loops(loop)
-    if not every_step:
-        rivals.append(yardstick("graphfuse without ResNorm", problem.run_of(problem.gcn_plus)))
+    plain = problem.run_of(problem.gcn_plus)
+    plain()  # which clusters the graph for its own layout
+    rivals.append(yardstick("graphfuse without ResNorm", plain))
     ours = partial(gf.gcn_plus_resnorm, graph=graph.fused, K=problem.K, every_step=every_step)
     name = "ResNorm after every step" if every_step else "ResNorm after the last step"
     problem.compare(problem.run_of(ours), rivals, name, charted=True, weighs=every_step)

@@ -145,6 +145,19 @@ def test_gat_epoch(harness, graph):
     )
 
 
+@cases("graph v2", ("physics", False), ("physics", True))
+def test_five_heads_of_24(harness, graph, v2):
+    x, labels = graph.randn(64), random_labels(graph, 5)
+    plain = GAT(64, 120, 2, 5, heads=5, v2=v2, jk="last").to(harness.device)
+    ours, theirs = (
+        epoch_of(model, lambda: [(x, graph.edge_index, labels)])
+        for model in (gf.accelerate(copy.deepcopy(plain)), plain)
+    )
+    agreeing_with([theirs()])([ours()])
+    case = f"2-layer GAT{'v2' * v2} epoch, 5 heads of 24, {graph.label}"
+    harness.compare(TOPIC, case, ours, [on_edge_index(lambda: theirs)], check=is_finite)
+
+
 @cases("graph", "proteins")
 def test_memory_at_large_k(harness, graph):
     """The square roots of the degrees are a fixed point of GCN+, which makes a cheap check."""

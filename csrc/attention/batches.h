@@ -50,9 +50,31 @@ struct Sweep {
   }
 };
 
-// Tiles split the rows in a way that does not depend on the thread count, and no batch spans two.
+// Some of a large hub's edges, which any thread may take. Its task adds the spans up in order.
+struct Span {
+  int64_t task, begin, end;
+};
+
+inline std::vector<Span> spans_of(const Layout& layout) {
+  // Each span keeps a worker until the end, and a longer one would drift.
+  constexpr int64_t kLeastEdges = 1 << 13, kMostEdges = 1 << 15, kPerHub = 64;
+  const ByRow& by_row = *layout.by_row;
+  std::vector<Span> spans;
+  for (size_t task = 0; !by_row.large_hubs.empty() && task + 1 < by_row.tasks.size(); ++task) {
+    const auto [first, end] = edge_slots(layout, by_row.tasks[task]);
+    if (end - first <= kFewPieces * kPieceEdges) continue;
+    const int64_t length = std::clamp((end - first) / kPerHub, kLeastEdges, kMostEdges);
+    for (int64_t begin = first; begin < end; begin += length) {
+      spans.push_back({static_cast<int64_t>(task), begin, std::min(begin + length, end)});
+    }
+  }
+  return spans;
+}
+
+// Tiles split the edges in a way that does not depend on the thread count, and no batch is in two.
 inline int64_t count_tiles(const Layout& layout) {
-  return layout.by_block ? layout.by_block->num_tiles : layout.by_row->tasks.size() - 1;
+  if (layout.by_block) return layout.by_block->num_tiles;
+  return layout.by_row->tasks.size() - 1 + spans_of(layout).size();
 }
 
 // Collects rows' edges into batches. It cuts a row only at fixed distances from its start, so that
@@ -111,60 +133,48 @@ class Batcher {
   int32_t first_column_ = 0;
 };
 
-// A float32 sum of many thousand batches drifts. So the sums of a very long row are moved aside at
-// fixed distances, into a second worker, and that worker's are added back at the end.
-template <class Worker, class Shared>
-class SetAside {
- public:
-  static constexpr int64_t kEdges = 1 << 15, kBlocks = 64;  // the distances in the two layouts
-
-  SetAside(const Shared& shared, const Sweep& sweep) : shared_(shared), sweep_(sweep) {}
-
-  void take(const Worker& worker, int64_t begin, int64_t end) {
-    if (!aside_) (aside_ = std::make_unique<Worker>(shared_, sweep_.size))->start(sweep_);
-    for (int64_t row = begin; row < end; ++row) aside_->absorb(worker, row);
-  }
-
-  void give_back(const Worker& worker) const {
-    for (int64_t row = 0; aside_ && row < sweep_.size; ++row) worker.absorb(*aside_, row);
-  }
-
- private:
-  const Shared& shared_;
-  const Sweep sweep_;
-  std::unique_ptr<Worker> aside_;
-};
-
 // A sweep is one of the layout's tasks. A hub's pieces lie side by side, and are taken in turn.
 template <class Worker, class Shared>
 void walk_rows(const Layout& layout, int threads, const Shared& shared) {
   const ByRow& by_row = *layout.by_row;
-  const int64_t tasks = count_tiles(layout), tasks_per_worker = ceil_div(tasks, 16 * threads);
-  parallel_ranges(tasks, std::max<int64_t>(tasks_per_worker, 8), threads,
-                  [&](int64_t task, int64_t end_task) {
-                    Worker worker(shared, std::min(kTaskRows, layout.num_rows));
-                    Batcher<Worker> batcher(layout, worker);
-                    for (; task < end_task; ++task) {
-                      stop_if_asked();
-                      const int64_t first = by_row.tasks[task];
-                      const Sweep sweep{by_row.order.data(), first, by_row.tasks[task + 1] - first};
-                      worker.start(sweep);
-                      batcher.enter(task, 0);
-                      SetAside<Worker, Shared> aside(shared, sweep);
-                      for (int32_t row = 0; row < sweep.size; ++row) {
-                        auto [begin, end] = edge_slots(layout, first + row);
-                        for (; end - begin > aside.kEdges; begin += aside.kEdges) {
-                          batcher.add(row, begin, begin + aside.kEdges);
-                          batcher.flush();
-                          aside.take(worker, row, row + 1);
-                        }
-                        batcher.add(row, begin, end);
-                      }
-                      batcher.flush();
-                      aside.give_back(worker);
-                      worker.finish(sweep, task, 0, sweep.size);
-                    }
-                  });
+  const int64_t tasks = by_row.tasks.size() - 1;
+  const auto sweep_of = [&](int64_t task) {
+    const int64_t first = by_row.tasks[task];
+    return Sweep{by_row.order.data(), first, by_row.tasks[task + 1] - first};
+  };
+
+  const std::vector<Span> spans = spans_of(layout);
+  std::vector<std::unique_ptr<Worker>> parts(spans.size());
+  parallel_for(spans.size(), threads, [&](int64_t index) {
+    Worker& worker = *(parts[index] = std::make_unique<Worker>(shared, 1));
+    Batcher<Worker> batcher(layout, worker);
+    worker.start(sweep_of(spans[index].task));
+    batcher.enter(tasks + index, 0);
+    batcher.add(0, spans[index].begin, spans[index].end);
+    batcher.flush();
+  });
+
+  const int64_t tasks_per_worker = std::max<int64_t>(ceil_div(tasks, 16 * threads), 8);
+  parallel_ranges(tasks, tasks_per_worker, threads, [&](int64_t task, int64_t end_task) {
+    Worker worker(shared, std::min(kTaskRows, layout.num_rows));
+    Batcher<Worker> batcher(layout, worker);
+    const auto is_earlier = [&](const Span& span) { return span.task < task; };
+    size_t span = std::partition_point(spans.begin(), spans.end(), is_earlier) - spans.begin();
+    for (; task < end_task; ++task) {
+      stop_if_asked();
+      const Sweep sweep = sweep_of(task);
+      worker.start(sweep);
+      batcher.enter(task, 0);
+      const size_t first_span = span;
+      while (span < spans.size() && spans[span].task == task) worker.absorb(*parts[span++], 0);
+      for (int32_t row = 0; span == first_span && row < sweep.size; ++row) {
+        const auto [begin, end] = edge_slots(layout, sweep.first + row);
+        batcher.add(row, begin, end);
+      }
+      batcher.flush();
+      worker.finish(sweep, task, 0, sweep.size);
+    }
+  });
 }
 
 // A sweep is a few tiles, which take one block of sources after another.
@@ -182,9 +192,14 @@ void walk_blocks(const Layout& layout, int threads, const Shared& shared) {
     Worker worker(shared, sweep.size);
     Batcher<Worker> batcher(layout, worker);
     worker.start(sweep);
-    SetAside<Worker, Shared> aside(shared, sweep);
+    // A float32 sum of many thousand batches drifts, so a second worker takes it now and then.
+    constexpr int64_t kBlocksInOneSum = 64;
+    std::unique_ptr<Worker> aside;
     for (int64_t block = 0; block < by_block.num_blocks; ++block) {
-      if (block > 0 && block % aside.kBlocks == 0) aside.take(worker, 0, sweep.size);
+      if (block > 0 && block % kBlocksInOneSum == 0) {
+        if (!aside) (aside = std::make_unique<Worker>(shared, sweep.size))->start(sweep);
+        for (int64_t row = 0; row < sweep.size; ++row) aside->absorb(worker, row);
+      }
       for (int64_t tile = first; tile < last; ++tile) {
         stop_if_asked();
         const ByBlock::Cell& cell = by_block.cells[tile * by_block.num_blocks + block];
@@ -197,7 +212,7 @@ void walk_blocks(const Layout& layout, int threads, const Shared& shared) {
         batcher.flush();
       }
     }
-    aside.give_back(worker);
+    for (int64_t row = 0; aside && row < sweep.size; ++row) worker.absorb(*aside, row);
     for (int64_t tile = first, row = 0; tile < last; ++tile, row += height) {
       worker.finish(sweep, tile, row, std::min(row + height, sweep.size));
     }

@@ -1,10 +1,12 @@
 // Attention's passes over the edges. api.h describes the arguments.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "attention/api.h"
 #include "core/dispatch.h"

@@ -1,4 +1,6 @@
 // One edge, for a block of narrow heads. The three passes share it, so all get the same scores.
+//
+// Its shape is known to the compiler, and its address is never taken, so it lives in registers.
 #pragma once
 
 #include "attention/narrow_nodes.h"
@@ -7,101 +9,147 @@
 
 namespace graphfuse::GRAPHFUSE_ISA::narrow_heads {
 
+// Sets the columns of an edge's term.
 template <class T>
+__attribute__((noinline)) void read_term(const Block<T>& block, int64_t id, Vec<T>* term) {
+  if (!block.features) return block.x.edge_attr.read(id, term);
+  const T* const attr = static_cast<const T*>(block.attention.inputs.edge_attr);
+  for (int c = 0; c < block.score_width; ++c) {
+    Vec<T> sum{};
+    for (int64_t f = 0; f < block.features; ++f)
+      sum = mul_add(splat(attr[id * block.features + f]), block.proj[f][c], sum);
+    term[c] = sum;
+  }
+}
+
+// What only some calls have for each edge. A loop of its own finds it, so that the hot loops make
+// no calls.
+template <class T>
+class Extras {
+ public:
+  explicit Extras(const Block<T>& block)
+      : block_(block),
+        terms(block.x.edge_attr ? kBatchEdges : 0, block.score_width),
+        kept(block.attention.seed ? kBatchEdges : 0, 1) {}
+
+  __attribute__((noinline)) void find(const Batch& batch) {
+    const Attention& all = block_.attention;
+    for (int edge = 0; block_.x.edge_attr && edge < batch.size; ++edge)
+      read_term(block_, batch.edge_ids[edge], terms[edge]);
+    if (all.edge_seed) {
+      const Mask<T> mask(*all.edge_seed, all.edge_dropout);
+      for (int edge = 0; edge < batch.size; ++edge)
+        is_dropped[edge] = mask.factor(batch.edge_ids[edge]) == 0;
+    }
+    if (!all.seed) return;
+    const Mask<T> mask(*all.seed, all.dropout);
+    for (int edge = 0; edge < batch.size; ++edge) {
+      const uint64_t first = int64_t{batch.edge_ids[edge]} * all.heads + block_.first_head;
+      T* const factors = reinterpret_cast<T*>(kept[edge]);
+      for (int lane = 0; lane < kLanes<T>; ++lane) factors[lane] = mask.factor(first + lane);
+    }
+  }
+
+ private:
+  const Block<T>& block_;
+
+ public:
+  const Records<T> terms, kept;  // `kept` has dropout's factors
+  bool is_dropped[kBatchEdges] = {};
+};
+
+// What a hot loop reads of its pass, copied so that its stores cannot alias it.
+template <class T, class Shape>
+struct Fixed {
+  Fixed(const Block<T>& block, const Extras<T>& extras)
+      : factor(splat(block.factor)),
+        terms(block.x.edge_attr ? extras.terms[0] : nullptr),
+        kept(block.attention.seed ? extras.kept[0] : nullptr),
+        is_dropped(block.attention.edge_seed ? extras.is_dropped : nullptr) {
+    std::copy_n(block.att, Shape::kWidth, att);
+  }
+
+  Vec<T> factor, att[Shape::kWidth];
+  const Vec<T>*terms, *kept;
+  const bool* is_dropped;
+};
+
+template <class T, class Shape>
 class Edge {
   using V = Vec<T>;
   using Kind = AttentionKind;
+  static constexpr Kind kKind = Shape::kKind;
+  static constexpr int kWidth = Shape::kWidth, kScoreWidth = Shape::kScoreWidth;
 
  public:
   // `source` and `target` are the records of its ends.
-  GRAPHFUSE_INLINE Edge(const Block<T>& block, const Batch& batch, int edge, const V* source,
-                        const V* target)
-      : id(batch.edge_ids ? batch.edge_ids[edge] : 0),
-        message(source),
-        block_(block),
-        a_(source + block.key_at),
-        b_(target) {
-    if (block.x.edge_attr) add_term();
-    if (block.kind == Kind::kDot) {
-      score = block.dot(a_, b_) * block.factor;
-    } else if (block.kind == Kind::kGat) {
-      score = before_leaky(0) * slope(0);
-    } else {
-      for (int c = 0; c < block.width; ++c)
-        score = mul_add(before_leaky(c) * slope(c), block.att[c], score);
+  GRAPHFUSE_INLINE Edge(const Fixed<T, Shape>& fixed, int edge, const V* source, const V* target)
+      : kept(fixed.kept ? fixed.kept[edge] : splat<T>(1)),
+        fixed_(fixed),
+        b_(target),
+        is_dropped_(fixed.is_dropped && fixed.is_dropped[edge]) {
+    for (int c = 0; c < kWidth; ++c) message[c] = source[c];
+    for (int c = 0; c < kScoreWidth; ++c) a_[c] = source[Shape::kKeyAt + c];
+    for (int c = 0; fixed.terms && c < kScoreWidth; ++c) {
+      a_[c] += fixed.terms[edge * kScoreWidth + c];
+      if constexpr (kKind == Kind::kDot) message[c] += fixed.terms[edge * kScoreWidth + c];
     }
-    const Attention& all = block.attention;
-    is_dropped_ = all.edge_seed && Mask<T>(*all.edge_seed, all.edge_dropout).factor(id) == 0;
+    if constexpr (kKind == Kind::kDot) {
+      score = dot(a_, b_) * fixed.factor;
+    } else if constexpr (kKind == Kind::kGat) {
+      score = leaky(before_leaky(0), 0);
+    } else {
+      for (int c = 0; c < kWidth; ++c)
+        score = mul_add(leaky(before_leaky(c), c), fixed.att[c], score);
+    }
     if (is_dropped_) score = splat<T>(-INFINITY);
-    if (all.seed) draw();
   }
 
   GRAPHFUSE_INLINE V before_leaky(int c) const { return a_[c] + b_[c]; }
 
-  // Sets `weight` and `ds`, given a target whose record is backward's.
-  GRAPHFUSE_INLINE void differentiate() {
-    const V* const numbers = g() + block_.width;
+  // Sets `weight` and `ds`, given a target whose record is backward's. The caller may have a
+  // gradient in the score itself.
+  GRAPHFUSE_INLINE void differentiate(const BlockOf<T>& d_scores, const int32_t* ids, int edge) {
+    const V* const numbers = g() + kWidth;
     const V p = exp_of_negative(score - numbers[Block<T>::kPeak]) * numbers[Block<T>::kInverse];
     weight = p * kept;
     if (is_dropped_) return;
-    ds = p * (block_.dot(g(), message) * kept - numbers[Block<T>::kDelta]);
-    if (block_.scores) ds += block_.scores.get(id);
+    ds = p * (dot(g(), message) * kept - numbers[Block<T>::kDelta]);
+    if (d_scores) ds += d_scores.get(ids[edge]);
   }
 
-  GRAPHFUSE_INLINE const V* g() const { return b_ + block_.score_width; }
+  GRAPHFUSE_INLINE const V* g() const { return b_ + kScoreWidth; }
 
   // The gradients that pass through the score, in column c of each operand.
-  GRAPHFUSE_INLINE V in_source(int c) const { return through_score(c, b_); }
-  GRAPHFUSE_INLINE V in_target(int c) const { return through_score(c, a_); }
-  GRAPHFUSE_INLINE V in_att(int c) const { return ds * slope(c) * before_leaky(c); }
+  GRAPHFUSE_INLINE V in_source(int c) const { return through_score(c, b_[c]); }
+  GRAPHFUSE_INLINE V in_target(int c) const { return through_score(c, a_[c]); }
+  GRAPHFUSE_INLINE V in_att(int c) const { return leaky(ds, c) * before_leaky(c); }
   GRAPHFUSE_INLINE V in_term(int c) const {
-    return block_.kind == Kind::kDot ? mul_add(weight, g()[c], in_source(c)) : in_source(c);
+    return kKind == Kind::kDot ? mul_add(weight, g()[c], in_source(c)) : in_source(c);
   }
 
-  const int64_t id;
-  const V* message;
-  V score{}, kept = splat<T>(1);  // `kept` is dropout's factor
-  V weight{}, ds{};
+  const V kept;  // dropout's factor
+  V message[kWidth], score{}, weight{}, ds{};
 
  private:
-  GRAPHFUSE_INLINE V slope(int c) const {
-    return before_leaky(c) > 0 ? splat<T>(1) : splat(block_.factor);
+  static GRAPHFUSE_INLINE V dot(const V* a, const V* b) {
+    V sum{};
+    for (int c = 0; c < kWidth; ++c) sum = mul_add(a[c], b[c], sum);
+    return sum;
   }
 
-  GRAPHFUSE_INLINE V through_score(int c, const V* other) const {
-    if (block_.kind == Kind::kDot) return ds * block_.factor * other[c];
-    return block_.kind == Kind::kGat ? ds * slope(c) : ds * slope(c) * block_.att[c];
+  // x times the slope of the leaky ReLU in column c.
+  GRAPHFUSE_INLINE V leaky(V x, int c) const { return before_leaky(c) > 0 ? x : x * fixed_.factor; }
+
+  GRAPHFUSE_INLINE V through_score(int c, V other) const {
+    if constexpr (kKind == Kind::kDot) return ds * fixed_.factor * other;
+    return kKind == Kind::kGat ? leaky(ds, c) : leaky(ds, c) * fixed_.att[c];
   }
 
-  __attribute__((noinline)) void add_term() {
-    V term[kWidestNarrowHead] = {};
-    const T* const attr = static_cast<const T*>(block_.attention.inputs.edge_attr);
-    if (!block_.features) block_.x.edge_attr.read(id, term);
-    for (int64_t f = 0; f < block_.features; ++f) {
-      const V feature = splat(attr[id * block_.features + f]);
-      for (int c = 0; c < block_.score_width; ++c)
-        term[c] = mul_add(feature, block_.proj[f][c], term[c]);
-    }
-    for (int c = 0; c < block_.score_width; ++c) a_with_term_[c] = a_[c] + term[c];
-    a_ = a_with_term_;
-    if (block_.kind != Kind::kDot) return;
-    for (int c = 0; c < block_.width; ++c) message_with_term_[c] = message[c] + term[c];
-    message = message_with_term_;
-  }
-
-  __attribute__((noinline)) void draw() {
-    const Attention& all = block_.attention;
-    const Mask<T> mask(*all.seed, all.dropout);
-    const uint64_t first = id * all.heads + block_.first_head;
-    alignas(kVectorBytes) T factors[kLanes<T>];
-    for (int lane = 0; lane < kLanes<T>; ++lane) factors[lane] = mask.factor(first + lane);
-    kept = load(factors);
-  }
-
-  const Block<T>& block_;
-  const V *a_, *b_;  // the source's operand with the edge term, and the target's
-  bool is_dropped_;
-  V a_with_term_[kWidestNarrowHead], message_with_term_[kWidestNarrowHead];
+  const Fixed<T, Shape>& fixed_;
+  V a_[kScoreWidth];  // the source's operand, with the edge term
+  const V* b_;        // the target's
+  const bool is_dropped_;
 };
 
 }  // namespace graphfuse::GRAPHFUSE_ISA::narrow_heads

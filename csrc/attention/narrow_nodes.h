@@ -8,6 +8,40 @@
 
 namespace graphfuse::GRAPHFUSE_ISA::narrow_heads {
 
+// What the compiler knows in a hot loop. `Block` has the same numbers at run time.
+template <AttentionKind kOwnKind, int kOwnWidth>
+struct Shape {
+  static constexpr AttentionKind kKind = kOwnKind;
+  static constexpr int kWidth = kOwnWidth;
+  static constexpr int kScoreWidth = kKind == AttentionKind::kGat ? 1 : kWidth;
+  static constexpr int kKeyAt = kKind == AttentionKind::kGatv2 ? 0 : kWidth;
+  static constexpr int kSourceLength = kKeyAt + kScoreWidth;
+  static constexpr int kTargetLength = kScoreWidth + kWidth + 3;
+};
+
+// Calls body(the Shape).
+template <class Body>
+GRAPHFUSE_INLINE void with_shape(AttentionKind kind, int width, const Body& body) {
+  with_vector_count<kWidestNarrowHead>(width, [&](auto count) {
+    if (kind == AttentionKind::kGat) body(Shape<AttentionKind::kGat, count()>{});
+    if (kind == AttentionKind::kGatv2) body(Shape<AttentionKind::kGatv2, count()>{});
+    if (kind == AttentionKind::kDot) body(Shape<AttentionKind::kDot, count()>{});
+  });
+}
+
+// Moves a whole block of one row between [heads, width] and [width, heads], by shuffles.
+template <bool kToColumns, class T>
+__attribute__((noinline)) void transpose(const T* __restrict from, T* __restrict to, int width) {
+  with_vector_count<kWidestNarrowHead>(width, [&](auto count) {
+    for (int head = 0; head < kLanes<T>; ++head) {
+      for (int c = 0; c < count(); ++c) {
+        const int by_head = head * count() + c, by_column = c * kLanes<T> + head;
+        to[kToColumns ? by_column : by_head] = from[kToColumns ? by_head : by_column];
+      }
+    }
+  });
+}
+
 // A block of heads of a [rows, heads, width] tensor, which may be null.
 template <class T>
 class BlockOf {
@@ -36,6 +70,7 @@ class BlockOf {
       columns[0] = get(row);
       return;
     }
+    if (heads_ == kLanes<T>) return transpose<true>(from, reinterpret_cast<T*>(columns), width_);
     std::fill_n(columns, width_, Vec<T>{});
     for (int c = 0; c < width_; ++c) {
       T* const lanes = reinterpret_cast<T*>(columns + c);
@@ -46,6 +81,8 @@ class BlockOf {
   GRAPHFUSE_INLINE void write(int64_t row, const Vec<T>* columns) const {
     T* const to = data_ + row * stride_;
     if (width_ == 1) return set(row, columns[0]);
+    if (heads_ == kLanes<T>)
+      return transpose<false>(reinterpret_cast<const T*>(columns), to, width_);
     for (int c = 0; c < width_; ++c) {
       const T* const lanes = reinterpret_cast<const T*>(columns + c);
       for (int head = 0; head < heads_; ++head) to[head * width_ + c] = lanes[head];
@@ -163,12 +200,13 @@ struct Pass {
   const Block<T>& block;
   const Records<T>& far;
   double* tile_sums;  // for backward by target
-
-  // The far end of an edge of the batch. It asks for that of a later edge too.
-  GRAPHFUSE_INLINE const Vec<T>* gather(const Batch& batch, int edge) const {
-    prefetch(far[batch.columns[edge + kAhead / 4]], far.length() * kVectorBytes);
-    return far[batch.columns[edge]];
-  }
 };
+
+// The record at the far end of an edge of the batch. It asks for that of a later edge too.
+template <int kLength, class V>
+GRAPHFUSE_INLINE const V* gather(const V* far, const Batch& batch, int edge) {
+  prefetch(far + int64_t{batch.columns[edge + kAhead / 2]} * kLength, kLength * sizeof(V));
+  return far + int64_t{batch.columns[edge]} * kLength;
+}
 
 }  // namespace graphfuse::GRAPHFUSE_ISA::narrow_heads

@@ -12,13 +12,14 @@ class Forward {
   using V = Vec<T>;
   // A row's state: its peak, and its sums of w = exp(score - peak) and of w k m. For the tilt, the
   // same sums over positive scores follow.
-  enum { kPeak, kSum, kWeighted, kMostLength = 1 + 2 * (1 + kWidestNarrowHead) };
+  enum { kPeak, kSum, kWeighted };
 
  public:
   Forward(const Pass<T>& pass, int64_t rows)
       : pass_(pass),
         block_(pass.block),
         positive_(1 + block_.width),
+        extras_(block_),
         targets_(rows, block_.score_width),
         states_(rows, 1 + positive_ * (block_.tilt ? 2 : 1)) {}
 
@@ -30,19 +31,8 @@ class Forward {
   }
 
   void add(const Batch& batch) {
-    for (const auto [row, begin, end] : batch) {
-      V state[kMostLength];
-      reset(state);
-      for (int i = begin; i < end; ++i) {
-        const Edge<T> edge(block_, batch, i, pass_.gather(batch, i), targets_[row]);
-        if (block_.scores) block_.scores.set(edge.id, edge.score);
-        const auto [decay, w] = raise_peak(state[kPeak], edge.score);
-        add_edge(state, decay, w, edge);
-        if (block_.tilt)
-          add_edge(state + positive_, decay, edge.before_leaky(0) > 0 ? w : V{}, edge);
-      }
-      merge(states_[row], state);
-    }
+    extras_.find(batch);
+    with_shape(block_.kind, block_.width, [&](auto shape) { add_edges<decltype(shape)>(batch); });
   }
 
   void absorb(const Forward& other, int64_t row) const {
@@ -92,11 +82,36 @@ class Forward {
     return {is_higher ? lower : splat<T>(1), is_higher ? one : lower};
   }
 
-  GRAPHFUSE_INLINE void add_edge(V* state, V decay, V w, const Edge<T>& edge) const {
-    state[kSum] = mul_add(state[kSum], decay, w);
-    w *= edge.kept;
-    for (int c = 0; c < block_.width; ++c)
-      state[kWeighted + c] = mul_add(w, edge.message[c], state[kWeighted + c] * decay);
+  template <class Shape>
+  __attribute__((noinline)) void add_edges(const Batch& batch) const {
+    constexpr int kSums = 1 + Shape::kWidth, kSets = Shape::kKind == AttentionKind::kGat ? 2 : 1;
+    const Fixed<T, Shape> fixed(block_, extras_);
+    const V* const far = pass_.far[0];
+    const BlockOf<T> scores = block_.scores;
+    for (const auto [row, begin, end] : batch) {
+      V peak = splat(std::numeric_limits<T>::lowest()), sums[kSets][kSums] = {};
+      const V* const target = targets_[row];
+      for (int i = begin; i < end; ++i) {
+        const Edge<T, Shape> edge(fixed, i, gather<Shape::kSourceLength>(far, batch, i), target);
+        if (scores) scores.set(batch.edge_ids[i], edge.score);
+        const Factors factors = raise_peak(peak, edge.score);
+        for (int set = 0; set < kSets; ++set) {
+          const V w = set == 0 ? factors.on_new : edge.before_leaky(0) > 0 ? factors.on_new : V{};
+          sums[set][0] = mul_add(sums[set][0], factors.on_old, w);
+          for (int c = 0; c < Shape::kWidth; ++c) {
+            sums[set][1 + c] =
+                mul_add(w * edge.kept, edge.message[c], sums[set][1 + c] * factors.on_old);
+          }
+        }
+      }
+      V* const state = states_[row];
+      const Factors factors = raise_peak(state[kPeak], peak);
+      for (int set = 0; set < kSets && (set == 0 || block_.tilt); ++set) {
+        V* const own = state + kSum + set * kSums;
+        for (int i = 0; i < kSums; ++i)
+          own[i] = mul_add(sums[set][i], factors.on_new, own[i] * factors.on_old);
+      }
+    }
   }
 
   GRAPHFUSE_INLINE void merge(V* state, const V* more) const {
@@ -108,6 +123,7 @@ class Forward {
   const Pass<T>& pass_;
   const Block<T>& block_;
   const int positive_;  // how far the sums over positive scores lie behind the others
+  Extras<T> extras_;
   const Records<T> targets_, states_;
 };
 
@@ -116,27 +132,29 @@ template <class T>
 class Backward {
  public:
   void absorb(const Backward& other, int64_t row) const {
-    add_to_row(row, other.sums_[row]);
+    for (int i = 0; i < sums_.length(); ++i) sums_[row][i] += other.sums_[row][i];
     other.sums_.clear(row, row + 1);
   }
 
  protected:
   Backward(const Pass<T>& pass, int64_t rows, int record_length, int num_sums)
-      : pass_(pass), block_(pass.block), own_(rows, record_length), sums_(rows, num_sums) {}
-
-  GRAPHFUSE_INLINE void add_to_row(int64_t row, const Vec<T>* more) const {
-    for (int i = 0; i < sums_.length(); ++i) sums_[row][i] += more[i];
-  }
+      : pass_(pass),
+        block_(pass.block),
+        extras_(block_),
+        own_(rows, record_length),
+        sums_(rows, num_sums) {}
 
   const Pass<T>& pass_;
   const Block<T>& block_;
+  Extras<T> extras_;
   const Records<T> own_, sums_;
 };
 
 // The gradients in `value` and `source`. A row's sums are laid out as a source's record is.
 template <class T>
 class BySource : public Backward<T> {
-  using Backward<T>::pass_, Backward<T>::block_, Backward<T>::own_, Backward<T>::sums_;
+  using Backward<T>::pass_, Backward<T>::block_, Backward<T>::extras_, Backward<T>::own_,
+      Backward<T>::sums_;
 
  public:
   BySource(const Pass<T>& pass, int64_t rows)
@@ -148,23 +166,34 @@ class BySource : public Backward<T> {
   }
 
   void add(const Batch& batch) {
-    for (const auto [row, begin, end] : batch) {
-      Vec<T> sums[2 * kWidestNarrowHead];
-      std::fill_n(sums, sums_.length(), Vec<T>{});
-      for (int i = begin; i < end; ++i) {
-        Edge<T> edge(block_, batch, i, own_[row], pass_.gather(batch, i));
-        edge.differentiate();
-        for (int c = 0; c < block_.width; ++c) sums[c] = mul_add(edge.weight, edge.g()[c], sums[c]);
-        for (int c = 0; c < block_.score_width; ++c) sums[block_.key_at + c] += edge.in_source(c);
-      }
-      this->add_to_row(row, sums);
-    }
+    extras_.find(batch);
+    with_shape(block_.kind, block_.width, [&](auto shape) { add_edges<decltype(shape)>(batch); });
   }
 
   void finish(const Sweep& sweep, int64_t, int64_t begin, int64_t end) const {
     for (int64_t row = begin; row < end; ++row) {
       block_.d.value.write(sweep.node(row), sums_[row]);
       if (block_.d.source) block_.d.source.write(sweep.node(row), sums_[row] + block_.key_at);
+    }
+  }
+
+ private:
+  template <class Shape>
+  __attribute__((noinline)) void add_edges(const Batch& batch) const {
+    const Fixed<T, Shape> fixed(block_, extras_);
+    const Vec<T>* const far = pass_.far[0];
+    const BlockOf<T> d_scores = block_.scores;
+    for (const auto [row, begin, end] : batch) {
+      Vec<T> sums[Shape::kSourceLength] = {};
+      const Vec<T>* const source = own_[row];
+      for (int i = begin; i < end; ++i) {
+        Edge<T, Shape> edge(fixed, i, source, gather<Shape::kTargetLength>(far, batch, i));
+        edge.differentiate(d_scores, batch.edge_ids, i);
+        for (int c = 0; c < Shape::kWidth; ++c)
+          sums[c] = mul_add(edge.weight, edge.g()[c], sums[c]);
+        for (int c = 0; c < Shape::kScoreWidth; ++c) sums[Shape::kKeyAt + c] += edge.in_source(c);
+      }
+      for (int c = 0; c < Shape::kSourceLength; ++c) sums_[row][c] += sums[c];
     }
   }
 };
@@ -179,7 +208,8 @@ int64_t count_parameter_rows(const Block<T>& block) {
 template <class T>
 class ByTarget : public Backward<T> {
   using V = Vec<T>;
-  using Backward<T>::pass_, Backward<T>::block_, Backward<T>::own_, Backward<T>::sums_;
+  using Backward<T>::pass_, Backward<T>::block_, Backward<T>::extras_, Backward<T>::own_,
+      Backward<T>::sums_;
 
  public:
   ByTarget(const Pass<T>& pass, int64_t rows)
@@ -195,18 +225,10 @@ class ByTarget : public Backward<T> {
     const int width = block_.score_width;
     const int64_t parameter_rows = count_parameter_rows(block_);
     parameters_.clear(0, parameter_rows);
-    for (const auto [row, begin, end] : batch) {
-      V sums[kWidestNarrowHead];
-      std::fill_n(sums, width, V{});
-      for (int i = begin; i < end; ++i) {
-        Edge<T> edge(block_, batch, i, pass_.gather(batch, i), own_[row]);
-        edge.differentiate();
-        for (int c = 0; c < width; ++c) sums[c] += edge.in_target(c);
-        for (int c = 0; block_.x.att && c < width; ++c) parameters_[0][c] += edge.in_att(c);
-        if (block_.d.edge_attr || block_.d.edge_proj) pass_on_term(edge);
-      }
-      this->add_to_row(row, sums);
-    }
+    extras_.find(batch);
+    with_shape(block_.kind, block_.width, [&](auto shape) { add_edges<decltype(shape)>(batch); });
+    for (int i = 0; (block_.d.edge_attr || block_.d.edge_proj) && i < batch.size; ++i)
+      pass_on_term(batch.edge_ids[i], extras_.terms[i]);
     const int64_t count = parameter_rows * width * kLanes<T>;
     add_to(pass_.tile_sums + batch.tile * count, reinterpret_cast<T*>(parameters_[0]), count);
   }
@@ -216,13 +238,36 @@ class ByTarget : public Backward<T> {
   }
 
  private:
-  __attribute__((noinline)) void pass_on_term(const Edge<T>& edge) const {
-    V in_term[kWidestNarrowHead] = {};
-    for (int c = 0; c < block_.score_width; ++c) in_term[c] = edge.in_term(c);
-    if (!block_.features) return block_.d.edge_attr.write(edge.id, in_term);
+  // It leaves the gradient in each edge's term in the place of that term.
+  template <class Shape>
+  __attribute__((noinline)) void add_edges(const Batch& batch) const {
+    constexpr int kWidth = Shape::kScoreWidth;
+    const Fixed<T, Shape> fixed(block_, extras_);
+    const V* const far = pass_.far[0];
+    const BlockOf<T> d_scores = block_.scores;
+    V *const in_terms = fixed.terms ? extras_.terms[0] : nullptr, in_att[kWidth] = {};
+    for (const auto [row, begin, end] : batch) {
+      V sums[kWidth] = {};
+      const V* const target = own_[row];
+      for (int i = begin; i < end; ++i) {
+        Edge<T, Shape> edge(fixed, i, gather<Shape::kSourceLength>(far, batch, i), target);
+        edge.differentiate(d_scores, batch.edge_ids, i);
+        for (int c = 0; c < kWidth; ++c) {
+          sums[c] += edge.in_target(c);
+          if constexpr (Shape::kKind == AttentionKind::kGatv2) in_att[c] += edge.in_att(c);
+          if (in_terms) in_terms[i * kWidth + c] = edge.in_term(c);
+        }
+      }
+      for (int c = 0; c < kWidth; ++c) sums_[row][c] += sums[c];
+    }
+    for (int c = 0; c < kWidth; ++c) parameters_[0][c] = in_att[c];
+  }
+
+  void pass_on_term(int64_t id, const V* in_term) const {
+    if (!block_.features) return block_.d.edge_attr.write(id, in_term);
     const T* const attr = static_cast<const T*>(block_.attention.inputs.edge_attr);
     T* const d_attr = static_cast<T*>(block_.attention.gradients.edge_attr);
-    for (int64_t f = 0, at = edge.id * block_.features; f < block_.features; ++f, ++at) {
+    for (int64_t f = 0, at = id * block_.features; f < block_.features; ++f, ++at) {
       V in_feature{};
       for (int c = 0; c < block_.score_width; ++c) {
         if (block_.d.edge_proj) parameters_[1 + f][c] += in_term[c] * attr[at];

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <new>
 #include <utility>
 
@@ -9,6 +10,7 @@ namespace graphfuse {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
+constexpr int64_t kHugeFrom = 512 << 10;  // for a Workspace, which is kept
 
 std::align_val_t alignment(size_t bytes) {
   return std::align_val_t{bytes >= 2 * kHugePage ? kHugePage : kCacheLine};
@@ -32,7 +34,8 @@ void release(void* memory, size_t bytes) { ::operator delete(memory, alignment(b
 Workspace::Workspace(int64_t bytes) : memory_(std::exchange(kept, {})) {
   if (memory_.bytes() >= bytes) return;
   memory_ = {};  // first, so that the two never add up
-  memory_ = Buffer<std::byte>(bytes);
+  // On small pages a block's lines fall unevenly into L2's sets, and evict each other.
+  memory_ = Buffer<std::byte>(bytes < kHugeFrom ? bytes : std::max<int64_t>(bytes, 2 * kHugePage));
 }
 
 Workspace::~Workspace() {

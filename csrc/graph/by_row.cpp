@@ -40,12 +40,15 @@ std::vector<uint32_t> measure(const Csr& graph, ByRow& by_row) {
   uint32_t* const offsets = by_row.offsets.data();
   offsets[0] = 0;
   by_row.tasks = {0};
+  const auto is_large = [&](int32_t row) {
+    return piece_count(graph.degree(by_row.order[row])) > kFewPieces;
+  };
   for (int32_t row = 0; row < num_rows; ++row) {
     const uint32_t degree = graph.degree(by_row.order[row]), pieces = piece_count(degree);
     offsets[row + 1] = offsets[row] + (pieces ? pieces : degree);
     const int32_t first = by_row.tasks.back();
     if (row + 1 == num_rows || row + 1 - first == kTaskRows ||
-        offsets[row + 1] - offsets[first] >= kTaskSlots) {
+        offsets[row + 1] - offsets[first] >= kTaskSlots || is_large(row) || is_large(row + 1)) {
       by_row.tasks.push_back(row + 1);
     }
   }

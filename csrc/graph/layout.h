@@ -44,7 +44,7 @@ struct ByRow {
   Buffer<int32_t> order;       // [num_rows]
   Buffer<uint32_t> offsets;    // [num_rows + num_pieces + 1]
   Buffer<uint32_t> columns;    // [slots + kMaxLookahead]; node ids, or rows if renumbered
-  std::vector<int32_t> tasks;  // row boundaries, at about equal work
+  std::vector<int32_t> tasks;  // row boundaries, at about equal work; a large hub has its own
   int32_t num_pieces = 0;
   std::vector<int32_t> piece_nodes;  // the hub that each piece belongs to
   struct Run {

@@ -66,7 +66,8 @@ void iterate(const Context& context, const Operator& op, const void* x, const do
   // Threads that share a small panel spend their time trading its cache lines and waiting at the
   // end of each step. Give them a panel each instead.
   constexpr int64_t kSlotsWorthSharing = 1 << 15;
-  const bool is_small = context.rows * split.stride() * sizeof(T) <= kSmallPanelBytes;
+  const int64_t panel_bytes = context.rows * split.stride() * sizeof(T);
+  const bool is_small = panel_bytes <= (op.layout->by_block ? 4 : 1) * kSmallPanelBytes;
   const bool alone =
       is_small && (split.count() % context.threads == 0 || split.count() >= 4 * context.threads ||
                    op.layout->slots < kSlotsWorthSharing);

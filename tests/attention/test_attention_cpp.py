@@ -89,6 +89,22 @@ def test_bits_do_not_depend_on_the_thread_count(layout, set_threads, kind, heads
         assert all(map(torch.equal, results[0], other))
 
 
+@each_kind
+@pytest.mark.parametrize("shape", [(2, 5), (8, 2)], ids=["wide", "narrow"])
+def test_threads_share_a_large_hub(cpp, set_threads, kind, shape):
+    leaves, size, results = torch.arange(40_000), (40_000, 40_000), []
+    spokes = torch.stack([leaves, torch.full_like(leaves, 7)])
+    edges = torch.cat([spokes, spokes.flip(0)], 1)
+    inputs = tensors(kind, edges, *shape, 2, size, torch.float64)
+    if kind == "gat":
+        inputs[2][7] = 0  # with its scores on one side of the kink, the hub's gradient would cancel
+    check(kind, edges, inputs)
+    for threads in (1, 3):
+        set_threads(threads)
+        results.append(run(gf, kind, edges, inputs, dropout=0.2))
+    assert all(map(torch.equal, *results))
+
+
 @pytest.mark.parametrize(
     ("num_nodes", "num_edges", "is_blocked"),
     [(3000, 2 * 10**6, False), (170_000, 2 * 10**6, False), (130_000, 8 * 10**7, True)],

@@ -339,3 +339,16 @@ def test_a_model_scripts_where_pygs_does_and_stays_fused(name, iterations):
     assert not iterations
     torch.testing.assert_close(ours(x, edges()), expected)
     assert iterations
+
+
+def test_a_large_gats_scores_come_from_its_input():
+    theirs = pyg.GATConv(8, 16, heads=4).double()
+    ours, x = gf.accelerate(copy.deepcopy(theirs)), torch.randn(4096, 8).double().requires_grad_()
+    edge_index = torch.randint(len(x), (2, 9000))
+    outs = [layer(x, edge_index) for layer in (ours, theirs)]
+    grads = [
+        torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])
+        for out, layer in zip(outs, (ours, theirs), strict=True)
+    ]
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(*grads)

@@ -8,12 +8,15 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, PairTensor, Size
 
+from .._core.compat import is_eager
 from .._ops.attention.spec import Inputs
 from ._attention_base import AttendingLayer, Weights, count_targets
+from ._linear import all_commute
 from ._obstacles import EDGE_STAGES, STAGES, ends
 from ._overloads import Overloaded, OverloadedWithSize
 
 _FALSE_RETURNS_WEIGHTS = torch_geometric.__version__.startswith(("2.6.", "2.7."))
+_LEAST_VALUES = 1 << 18  # that repay a few more calls of torch's
 
 
 class _Scoring(AttendingLayer):
@@ -58,7 +61,7 @@ class GATConv(OverloadedWithSize, _Scoring, pyg.GATConv):
         residual, lin = self._residual(target), self.lin
         value = self._by_head((self.lin_src if lin is None else lin)(source))
         if lin is not None and isinstance(x, Tensor):
-            scores = _scores(value, torch.cat([self.att_src, self.att_dst])).unbind()
+            scores = _both_scores(lin, x, value, torch.cat([self.att_src, self.att_dst])).unbind()
         elif target is None:
             own = _scores(value, self.att_src)[0]
             scores = own, own.new_zeros(count_targets(source, edge_index, size), self.heads)
@@ -144,6 +147,15 @@ class TransformerConv(Overloaded, AttendingLayer, pyg.TransformerConv):
         if (attr is None) != (self.lin_edge is None):
             return "only one of edge_attr and edge_dim was given"
         return None
+
+
+def _both_scores(lin: pyg.Linear, x: Tensor, value: Tensor, att: Tensor) -> Tensor:
+    """`_scores` of value = lin(x). One plain product with x is quicker than one for each head."""
+    is_large = x.is_cpu and is_eager(x) and value.numel() >= max(_LEAST_VALUES, x.numel())
+    if not (is_large and x.element_size() > 2 and all_commute([lin], x, att.dtype)):
+        return _scores(value, att)
+    weight = (att[..., None] * lin.weight.view(*att.shape[1:], -1)).sum(2)
+    return (x @ weight.flatten(0, 1).t()).view(-1, *att.shape[:2]).transpose(0, 1)
 
 
 def _scores(x: Tensor, att: Tensor) -> Tensor:

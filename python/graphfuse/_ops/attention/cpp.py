@@ -16,6 +16,7 @@ _forward, _by_source, _by_target = (
     cpp.kernel(f"attention_{name}") for name in ("forward", "by_source", "by_target")
 )
 _SEGMENT = 8  # edges per row and block that repay the steps that each such segment takes
+_LEAST_ROWS = 256
 _LAST_LEVEL_BYTES = 32 << 20
 _WIDEST_NARROW_HEAD = 4  # as in csrc/attention/api.h
 
@@ -37,7 +38,8 @@ def block_rows(size: Size, num_edges: int, row_bytes: int) -> int:
     """The columns in a block that stays in L2, or 0 if the graph is too small or too sparse."""
     rows = min(max(CACHES.l2 // 2 // row_bytes, 1), 1 << 16)
     blocks = -(-size[0] // rows)
-    return rows if blocks > 2 and num_edges >= _SEGMENT * blocks * size[1] else 0
+    is_shared = size[1] >= _LEAST_ROWS  # threads share blocks by their rows, and rows by spans
+    return rows if blocks > 2 and is_shared and num_edges >= _SEGMENT * blocks * size[1] else 0
 
 
 def is_narrow(heads: int, width: int) -> bool:
@@ -59,9 +61,10 @@ def _run(
     kind, factor, p, seed, edge_p, edge_seed = settings
     size = structure.size[::-1] if transposed else structure.size
     narrow = is_narrow(heads, width)
-    column_bytes = 64 if narrow else value.element_size()  # a vector of heads, or one number
+    # A narrow record has a vector of heads for each column of two operands, and three more.
+    row_bytes = 64 * (2 * width + 3) if narrow else width * value.element_size()
     # A power of two, so that layers of similar widths share their layouts.
-    row_bytes = max(128, 1 << (width * column_bytes - 1).bit_length())
+    row_bytes = max(128, 1 << (row_bytes - 1).bit_length())
     options = block_rows(size, structure.edges.shape[1], row_bytes), 0, False
     needs_ids = any(x is not None for x in (seed, edge_seed, edge_attr, results[1]))
     layout = layout_of(structure, transposed, options, needs_ids, heads)

@@ -1,15 +1,13 @@
 """Which layout a call uses: a pure function of its sizes and the processor's caches.
 
 It never depends on the thread count or on earlier calls, so neither does the order of summation.
-The constants were measured on AMD Zen 3 (32 KiB L1, 512 KiB L2).
+The constants were measured on AMD Zen 3 and Zen 4 (32 KiB L1; 512 KiB and 1 MiB L2).
 """
 
 import functools
 from typing import NamedTuple
 
 _PANEL_BYTES = 128  # two cache lines: wide enough to pay for each index, narrow enough to cache
-_L1_SEGMENT = 12  # edges per row and block that repay loading and storing the row's sum
-_L2_SEGMENT = 3
 _CLUSTER_ROWS = 128  # the smallest clusters; each level above is larger
 _LAST_LEVEL_BYTES = 32 << 20  # a matrix that fits this cache gains nothing from order or streaming
 
@@ -32,11 +30,11 @@ def choose(
     size: tuple[int, int], num_edges: int, row_bytes: int, steps: int, caches: Caches
 ) -> Plan:
     num_sources, num_targets = size
-    for budget, segment in ((caches.l1 * 3 // 4, _L1_SEGMENT), (caches.l2 * 3 // 4, _L2_SEGMENT)):
-        block_rows = min(budget // _PANEL_BYTES, 1 << 16)
+    for budget, panel_bytes, segment in _block_choices(caches, steps):
+        block_rows = min(budget // panel_bytes, 1 << 16)
         blocks = -(-num_sources // block_rows)
         if blocks > 1 and num_edges >= segment * blocks * num_targets:
-            return Plan(block_rows=block_rows)
+            return Plan(block_rows=block_rows, panel_bytes=panel_bytes)
     matrix_bytes = num_targets * row_bytes
     is_worth_ordering = num_sources == num_targets and matrix_bytes * steps >= _LAST_LEVEL_BYTES
     return Plan(
@@ -44,3 +42,19 @@ def choose(
         renumber=steps > 1,
         streams=matrix_bytes >= _LAST_LEVEL_BYTES,
     )
+
+
+def _block_choices(caches: Caches, steps: int) -> list[tuple[int, int, int]]:
+    """From the fastest on: a block's bytes, a panel's, and the least edges in a row and block.
+
+    So many repay loading and storing the row's sum. A narrow panel has twice the rows in a block,
+    but takes twice the packing, which one step does not repay.
+    """
+    l1, l2 = caches.l1 * 3 // 4, caches.l2 * 3 // 4
+    last = (l2, _PANEL_BYTES // 2, 8) if steps > 1 else (l2, _PANEL_BYTES, 4)
+    return [
+        (l1, _PANEL_BYTES, 12),
+        (caches.l2 // 2, _PANEL_BYTES, 16),
+        (l2, _PANEL_BYTES, 12),
+        last,
+    ]
