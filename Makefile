@@ -2,7 +2,7 @@
 PYTHON ?= python3
 # The torch that is installed there. Any from 2.4 on will do: `make test TORCH=torch`.
 TORCH ?= torch==2.13.0
-NATIVE := $(shell find csrc -type f) setup.py pyproject.toml
+NATIVE := $(shell find csrc -type f -not -name '*.md') setup.py pyproject.toml
 PYTEST := OMP_WAIT_POLICY=passive .venv-test/bin/pytest -n auto --maxprocesses 4
 BENCH := .venv-test/bin/pytest --benchmark-quiet --benchmark-json
 MODELS := bench/test_bench_models.py
@@ -32,7 +32,7 @@ lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
-	.venv-test/bin/clang-format --dry-run --Werror $(shell find csrc -type f) \
+	.venv-test/bin/clang-format --dry-run --Werror $(shell find csrc -type f -not -name '*.md') \
 		$(shell find tests bench -name '*.cpp' -o -name '*.[ch]')
 
 bench: .venv-test/installed

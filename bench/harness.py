@@ -12,8 +12,8 @@ from torch import Tensor
 
 import graphfuse as gf
 from graphfuse._tools.cli.measure import relative_error, seconds, wait_for
+from graphfuse._tools.cli.memory import weighed
 from report import CEILING, EDGE_INDEX, PEER, VARIANT, YARDSTICK
-from weighing import weighed
 
 Run = Callable[[], Any]
 Check = Callable[[Any], None]

@@ -11,6 +11,7 @@ from ceilings import Gather
 from contenders import TELEPORT, has_avx512, with_avx2
 from graphfuse._tools.cli import peers
 from graphfuse._tools.cli.measure import calls_until_warm, forward_backward
+from graphfuse._tools.cli.memory import in_use
 from harness import (
     agreeing_with,
     cases,
@@ -22,7 +23,6 @@ from harness import (
     variant,
     yardstick,
 )
-from weighing import in_use
 
 TOPIC = "propagation"
 

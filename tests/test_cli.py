@@ -16,7 +16,9 @@ def test_info(capsys, cpp):
 @pytest.mark.slow
 def test_demo(capsys):
     assert main(["demo"]) == 0
-    assert float(re.search(r"test accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) > 80
+    out = capsys.readouterr().out
+    assert float(re.search(r"test accuracy: ([\d.]+)%", out)[1]) > 80
+    assert len(re.findall(r"(gather and scatter|loop) +[\d.]+ ms +\d+ MB +[\d.]+x", out)) == 3
 
 
 @pytest.mark.parametrize(("name", "content"), [("g.mtx", MATRIX_MARKET), ("g.csv", b"7,9\n9,30\n")])

@@ -20,7 +20,7 @@ from ._summary import summary
 # Pickles that version 0.1.0 wrote name the public functions by these modules.
 sys.modules["graphfuse._functional"] = sys.modules["graphfuse._backends"] = sys.modules[__name__]
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FusedDropout",

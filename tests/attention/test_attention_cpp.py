@@ -94,10 +94,15 @@ def test_bits_do_not_depend_on_the_thread_count(layout, set_threads, kind, heads
 def test_threads_share_a_large_hub(cpp, set_threads, kind, shape):
     leaves, size, results = torch.arange(40_000), (40_000, 40_000), []
     spokes = torch.stack([leaves, torch.full_like(leaves, 7)])
-    edges = torch.cat([spokes, spokes.flip(0)], 1)
+    # Without its loop a leaf would have one edge, whose score has no gradient but rounding.
+    edges = torch.cat([spokes, spokes.flip(0), leaves.expand(2, -1)], 1)
     inputs = tensors(kind, edges, *shape, 2, size, torch.float64)
-    if kind == "gat":
-        inputs[2][7] = 0  # with its scores on one side of the kink, the hub's gradient would cancel
+    if kind != "dot_attention":
+        # A target's gradient also cancels unless its scores lie on both sides of the kink.
+        source, target = inputs[1:3] if kind == "gat" else inputs[:2]
+        source.abs_().add_(2)[7].neg_()
+        target.tanh_()
+        inputs[3].mul_(0.1)
     check(kind, edges, inputs)
     for threads in (1, 3):
         set_threads(threads)

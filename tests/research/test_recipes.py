@@ -13,7 +13,10 @@ from graphfuse._tools.train.readers import load_dataset
 from support import assert_close
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
-RECIPES = dict(re.findall(r"^## ([^\n]*).*?^```python\n(.*?)^```", PAGE, re.M | re.S))
+SECTIONS = (
+    re.match(r"([^\n]*).*?^```python\n(.*?)^```", x, re.M | re.S) for x in PAGE.split("\n## ")
+)
+RECIPES = dict(found.groups() for found in SECTIONS if found)
 
 
 def run(title):
@@ -23,6 +26,12 @@ def run(title):
 
 def test_every_recipe_is_run_here():
     assert all(f'run("{title}")' in Path(__file__).read_text() for title in RECIPES)
+
+
+def test_a_layer_of_ones_own():
+    found = run("A layer of your own")
+    assert_close(found.after, found.before)
+    assert found.summary.endswith("Gated  fused")
 
 
 def test_sparse_mm():

@@ -331,6 +331,31 @@ def test_messages(card, name):
     message_cases.check(message_cases.CASES[name], "triton", card.device, hub=20)
 
 
+@pytest.mark.parametrize("backend_name", ["auto", "triton"])
+def test_any_other_layer_reaches_the_kernels_if_they_gain(card, raw, backend_name):
+    theirs = pytest.importorskip("torch_geometric.nn").GENConv(8, 8, norm="layer").to(card.device)
+    with gf.use_backend(backend_name), triton_cases.recorded_launches(run=True) as launches:
+        found = output_and_gradient(gf.accelerate(copy.deepcopy(theirs)), *raw)
+    assert bool(launches) == (backend_name == "triton")
+    for actual, expected in zip(found, output_and_gradient(theirs, *raw), strict=True):
+        assert_close(actual, expected)
+
+
+class CallsDropout(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.dropout(x)
+
+
+@pytest.mark.parametrize("form", ["on the GPU", "on the host", "traced"])
+def test_calls_of_torchs_dropout_stay(card, form):
+    model, x = CallsDropout(), features(30, 8, device=card.device)
+    expected = seeded(model)(x)
+    weight = torch.nn.Parameter(x.clone() if form == "on the GPU" else torch.ones(1))
+    model.weight = weight if form == "on the GPU" else card.on_host(weight)
+    model = torch.fx.symbolic_trace(model) if form == "traced" else model
+    assert seeded(gf.accelerate(model, dropout=True))(x).equal(expected)
+
+
 def test_the_tests_above_reach_every_question_about_a_tensors_device(card):
     if card.is_real or {name for name in globals() if name.startswith("test_")} - TESTS_RUN:
         pytest.skip("needs all of this file's tests, on the stand-in")
