@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from graphfuse._tools import files
 from graphfuse._tools.cli.bench import read_graph
 from graphfuse._tools.files.edges import Reading
 
@@ -41,6 +42,8 @@ UNWEIGHTED = {
     "out.konect": "% asym unweighted\n% 3 4 4\n" + table("{} {}"),
     "networkx.edgelist": table("{} {} {{}}"),
     "excel.csv": "sep=;\r\n" + table("{};{}", "source;target"),
+    "r.txt": '"from" "to"\n"1" 30 -5\n"2" 7 30\n"3" 1000 7\n',
+    "directed.txt": "# A directed graph, not undirected\n# undirected: false\n" + table("{} {}"),
     "pipes.dat": table("{}|{}"),
     "scored.csv": table("{},{},{}", "id1,id2,score"),
     "string.tsv": table("{}\t{}\t0\t{}", "#node1\tnode2\tfusion\tcombined_score"),
@@ -169,6 +172,9 @@ def test_what_is_assumed_or_skipped_is_said(tmp_path, capsys, text, note):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("# user_id item_id\n1 1\n1 2\n", "--bipartite"),
+        ("User ID,Item ID\n1,1\n", "--columns 'User ID' 'Item ID'"),
+        ("1,2,2020-01-01\n", "--columns"),
         ("", "no edges"),
         ("# only this\n,,\n", "no edges"),
         ("source,target\n", "no edges"),
@@ -209,6 +215,23 @@ def test_what_is_assumed_or_skipped_is_said(tmp_path, capsys, text, note):
 def test_an_ambiguous_or_truncated_list_names_the_cause(tmp_path, text, cause):
     with pytest.raises(ValueError, match=f"g.csv: .*{cause}"):
         read_graph(write(tmp_path / "g.csv", text))
+
+
+@pytest.mark.parametrize(
+    "row", ["Total;5", "3;\\N", "3;-", "?;4", "2;#NV", "#N/D;2", "%note;5", "1 2;0", "7;pp"]
+)
+def test_a_stray_among_numbers_is_refused(tmp_path, row):
+    rows = 200 if "pp" in row else 2  # a word could be a name, unless it is rare
+    (path := tmp_path / "g.csv").write_text("".join(f"{i};{i + 5}\n" for i in range(rows)) + row)
+    with pytest.raises(ValueError, match=f"line {rows + 1} is"):
+        read_graph(path, Reading())
+
+
+def test_matrix_market_is_known_by_its_banner(tmp_path):
+    banner = "%%MatrixMarket matrix coordinate pattern symmetric\n"
+    (path := tmp_path / "g.mm").write_text(banner + "5 5 1\n2 1\n")
+    found = files.read(path)
+    assert (found.num_nodes, found.graph.pairs.tolist()) == (5, [[0, 1], [1, 0]])
 
 
 def test_a_truncated_gzip_file(tmp_path):

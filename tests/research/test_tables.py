@@ -23,7 +23,7 @@ def tables(folder, ids, labels=None, **options):
     frames = {
         "edges": pd.DataFrame({"source": ids[PAIRS[:, 0]], "target": ids[PAIRS[:, 1]]}),
         "features": pd.DataFrame(X, ids),
-        "labels": pd.DataFrame(labels or {"label": np.array(["NA", "b", "c"])[Y]}, ids),
+        "labels": pd.DataFrame(labels or {"label": np.array(["None", "b", "c"])[Y]}, ids),
     }
     for seed, (name, frame) in enumerate(frames.items()):
         shuffled = frame.sample(frac=1, random_state=seed)
@@ -75,8 +75,48 @@ def test_a_node_may_lack_edges_or_a_label(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "features",
+    [
+        ",id,f\n0,3,.7\n1,1,.5\n2,4,.8\n3,2,.6\n",  # pandas' row numbers
+        '"id" "f"\n"1" 3 .7\n"2" 1 .5\n"3" 4 .8\n"4" 2 .6\n',  # R's
+        "# id f\n1 .5\n2 .6\n3 .7\n4 .8\n",
+        "id,set\n1,.5\n2,.6\n3,.7\n4,.8\n",  # words that could name a split
+        "id,training\n1,.5\n2,.6\n3,.7\n4,.8\n",
+        "id,y,f\n1,0,.5\n2,1,.6\n3,1,.7\n4,1,.8\n",  # the labels again
+    ],
+)
+def test_only_features_become_features(tmp_path, features):
+    found = small(tmp_path, features=features, labels="id,y\n1,0\n4,1\n")
+    torch.testing.assert_close(found.x, torch.tensor([[0.5], [0.6], [0.7], [0.8]]))
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        ('"id","y"\n1,"a"\n2,\n3,"NA"\n', [1, -1, 0, -1]),
+        ('"id","y"\n1,"a"\n2,NA\n3,"b"\n', [0, -1, 1, -1]),
+        ("id,y\n1,1\n2,?\n3,1.0\n4,0\n", [1, -1, 1, 0]),
+        ("id,y\n1,Group #1\n2,Group #2\n# a remark\n3,+\n4,-\n", [2, 3, 0, 1]),
+    ],
+)
+def test_text_is_a_class_unless_it_stands_for_none(tmp_path, labels, classes):
+    assert small(tmp_path, labels=labels).y.tolist() == classes
+
+
+def test_a_repeated_edge_adds_up_its_weights(tmp_path):
+    assert small(tmp_path, edges="1,2,1\n1,2,1\n2,3,1\n").edge_weight.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize(
     ("changes", "cause"),
     [
+        ({"labels": "id,y\n1,a\n2,NA\n3,b\n"}, "NA may be a class or none"),
+        ({"labels": "id,y,in_train\n1,0,1\n2,1,0\n"}, "in_train may be a split"),
+        ({"labels": "id,y,split\n1,0,train\n2,1,test\n"}, "lacks val_mask; or pass --split"),
+        ({"features": ",rank,f\n1,2,.5\n2,3,.6\n3,1,.7\n4,4,.8\n"}, "first column or rank"),
+        ({"features": "id,f\n1,.5\n2,.6\n3,inf\n4,.8\n"}, "x: .* line 4 .* infinite"),
+        ({"features": "id,f\n1,.5\n2,.6\n3,.7\n4,.8\nTotal,2.6\n"}, "but one is 'Total'"),
+        ({"edges": "% bip unweighted\n1 1\n1 2\n"}, "either kind of node"),
         ({"edges": "1,9\n"}, "x: .* no row for the node 9"),
         ({"labels": "1,a\n9,b\n"}, "y: .* line 2 .* x has no row for that node"),
         ({"labels": "9,a\n1,b\n2,a\n"}, "y: .* line 1 .* x has no row for that node"),

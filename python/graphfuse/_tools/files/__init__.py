@@ -37,6 +37,8 @@ class GraphFile(NamedTuple):
 
 def read(path: Path, reading: Reading = AS_IT_SAYS) -> GraphFile:
     suffix, data = Path(path.name.lower().removesuffix(".gz")).suffix, contents(path)
+    if b"%matrixmarket" in data[:20].lower():
+        suffix = ".mtx"
     arrays, is_list = Arrays({}), suffix not in (*_ARRAYS, ".mtx")
     if not is_list and reading._replace(directed=None) != AS_IT_SAYS:
         raise ValueError(f"{path}: --header, --columns and --bipartite are for edge lists")

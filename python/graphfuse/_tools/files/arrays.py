@@ -48,13 +48,16 @@ class Arrays:
 
         loaded = scipy.io.loadmat(io.BytesIO(data), simplify_cells=True)
         loaded = loaded["Problem"] if isinstance(loaded.get("Problem"), dict) else loaded
-        stored = {_MATLAB.get(k.lower(), k): x for k, x in loaded.items() if not k.startswith("__")}
+        names = sorted((k for k in loaded if not k.startswith("__")), reverse=True)  # A after a
+        stored = {_MATLAB.get(k.lower(), k): loaded[k] for k in names}
         if "adj_t" not in stored:
             square = [
                 k for k, x in stored.items() if scipy.sparse.issparse(x) and len(set(x.shape)) == 1
             ]
             if len(square) != 1:
-                raise ValueError(f"expected one square matrix, or one named A, in {sorted(stored)}")
+                raise ValueError(
+                    f"expected one sparse square matrix, or one named A, in {sorted(stored)}"
+                )
             stored["adj_t"] = stored.pop(square[0])
         return cls(stored | {"adj_t": scipy.sparse.coo_array(stored["adj_t"])})
 

@@ -1,6 +1,7 @@
 """Edge lists: a source, a target and perhaps a weight on each line."""
 
 import re
+import shlex
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -62,6 +63,7 @@ def read(text: bytes, reading: Reading) -> FileEdges:
         None if weight is None else torch.tensor(weight),
         undirected=_undirected(rows, header, said),
         ids=None if is_bipartite else ids,
+        is_bipartite=is_bipartite,
         notes=tuple(notes),
     )
 
@@ -69,7 +71,8 @@ def read(text: bytes, reading: Reading) -> FileEdges:
 def _said_above(table: Table) -> set[str]:
     """KONECT's first word, and SNAP's "Undirected graph"."""
     above = "\n".join(table.preamble).lower()
-    return {*re.findall(r"\A% *(sym|asym|bip)\b", above), *re.findall(r"\b(undirected)\b", above)}
+    undirected = re.findall(r"(?<!not )\b(undirected)\b(?![\s:=]+(?:false|no)\b)", above)
+    return {*re.findall(r"\A% *(sym|asym|bip)\b", above), *undirected}
 
 
 def _role(name: str) -> str | None:
@@ -88,13 +91,11 @@ def _names_the_ends(names: list[str]) -> bool:
 
 
 def _commented_header(table: Table, reading: Reading) -> list[str] | None:
-    """SNAP, STRING and np.savetxt write the header as the last comment."""
-    last = table.preamble[-1].strip() if table.preamble else ""
-    names = table.cells_of(last[1:].lstrip(" ")) if last.startswith("#") else []
-    if len(names) != len(table.first_row) or len(names) < 2 or reading.header is False:
+    if (names := table.commented_names()) is None or reading.header is False:
         return None
     is_asked = reading.columns and set(reading.columns) <= set(names)
-    is_header = is_asked or _names_the_ends(names) or _stem(*names[:2])
+    are_ids = all(re.search(r"(?:[\W_]id|I[dD])$", name) for name in names[:2])
+    is_header = is_asked or are_ids or _names_the_ends(names) or _stem(*names[:2])
     if not is_header or _names_the_ends(table.first_row):
         return None
     table.preamble[-1] = ""
@@ -162,7 +163,8 @@ def _by_position(table: Table, is_konect: bool, notes: list[str]) -> _Columns:
     filled = filled[:3] if is_konect else filled  # its fourth column is a time
     if len(filled) not in (2, 3) or filled[-1] - filled[0] >= len(filled):
         table.fail(0, f"expected a source, a target and perhaps a weight; or pass {_COLUMNS}")
-    if len(filled) == 3 and not re.search(r"\d|nan|inf", table.first_row[filled[2]].lower()):
+    last = table.first_row[filled[-1]].lower()
+    if len(filled) == 3 and not re.fullmatch(r"[-+]?(?:[\d.,]+(?:e[-+]?\d+)?|nan|inf\w*)", last):
         table.fail(0, f"its third column is no weight; pass {_COLUMNS}")
     notes += ["reading its third column as weights"] * (len(filled) == 3)
     return _Columns(filled[:2], (*filled, None)[2])
@@ -186,7 +188,7 @@ def _by_name(header: list[str], is_bipartite: bool, notes: list[str]) -> _Column
         if not (is_one_range or is_bipartite):
             raise ValueError(
                 f"{first} and {second} may be two kinds of node; pass --bipartite if so, or else "
-                f"--columns {first} {second}"
+                f"--columns {shlex.join([first, second])}"
             )
         notes.append(f"reading {first} as the source and {second} as the target")
     notes += [f"ignoring the column {header[i]}" for i in others if header[i].lower() != "type"]

@@ -30,6 +30,7 @@ class FileEdges(NamedTuple):
     stated_nodes: int | None = None
     undirected: Tensor | bool = False  # which edges stand for both directions, as the file has it
     ids: np.ndarray | None = None  # the file's name for each node, unless that is its number
+    is_bipartite: bool = False  # then a source and a target with one id were numbered apart
     notes: tuple[str, ...] = ()  # what was assumed
 
     @staticmethod

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _ROUNDED = re.compile(r"[-+]?\d[.,]\d{2,}[eE]\+\d+")  # R's 1e+05 is exact
+_NO_NAME = re.compile(r"(?i)%.*|\d+ +\d+|(?:grand )?totals?:?")  # among numbers
 
 
 def numbered(table: Table, rows: "DataFrame") -> tuple[np.ndarray, np.ndarray]:
@@ -28,6 +29,8 @@ def numbered(table: Table, rows: "DataFrame") -> tuple[np.ndarray, np.ndarray]:
         names = [name.strip() for name in ids]
         is_numeric = all(NUMBER.fullmatch(x) or _is_no_name(x) for x in names)
         is_numeric = is_numeric and any(whole_number(x) is not None for x in names)
+        if not is_numeric:
+            _refuse_strays(table, rows, names, codes)
         for code, name in enumerate(names):
             if (is_numeric or not name[:1].isalpha()) and (cause := _fault(name, is_numeric)):
                 place = np.flatnonzero(codes == code) % len(rows)
@@ -36,6 +39,18 @@ def numbered(table: Table, rows: "DataFrame") -> tuple[np.ndarray, np.ndarray]:
         ids = np.array(sorted(set(values)), object)
         codes = pd.Index(ids, dtype=object).get_indexer(pd.Index(values, dtype=object))[codes]
     return codes.reshape(rows.shape[::-1]), ids
+
+
+def _refuse_strays(table: Table, rows: "DataFrame", names: list[str], codes: np.ndarray) -> None:
+    """Among numbers, a name in under one cell of a hundred is more likely a slip."""
+    is_name = np.array([not NUMBER.fullmatch(name) for name in names])
+    if is_name.mean() < 0.01 and is_name[codes].mean() < 0.01:
+        for place in np.flatnonzero(is_name[codes]):
+            if not table.has_in_quotes(name := names[codes[place]]):
+                table.fail(
+                    rows.index[place % len(rows)],
+                    f"nearly all ids are numbers, but one is {name!r}; if it is a node, quote it",
+                )
 
 
 def are_names(ids: np.ndarray) -> bool:
@@ -49,7 +64,8 @@ def whole_number(text: str) -> int | None:
 
 
 def _is_no_name(text: str) -> bool:
-    return not text or text.lower() in MISSING or bool(SPREADSHEET_ERROR.fullmatch(text))
+    is_slip = SPREADSHEET_ERROR.fullmatch(text) or _NO_NAME.fullmatch(text)
+    return not text or text.lower() in MISSING or bool(is_slip)
 
 
 def _fault(name: str, is_among_numbers: bool) -> str | None:

@@ -15,31 +15,51 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?", re.ASCII)
-MISSING = {"na", "n/a", "nan", "null", "none"}  # among numbers; among names they are names
-SPREADSHEET_ERROR = re.compile(r"#(?:N/A|[A-Z/0]+[!?])")
+# These stand for no value among numbers. Among names they are names.
+MISSING = {"na", "n/a", "nan", "null", "none", "?", "-", "\\n"}
+_ERROR = r"N/[A-Z]\b|NV\b|[A-Z/0]+[!?]"  # Excel translates #N/A
+SPREADSHEET_ERROR = re.compile(f"#(?:{_ERROR})")
 
 _SEPARATORS = "\t;,|"  # in this order, since a later one may occur within a cell
-_HASH = rb"#(?!N/A|[A-Z/0]+[!?])"
+_HASH = f"#(?!{_ERROR})".encode()
 _PREAMBLE = re.compile(rb"(?:(?:[ \t]*(?:%|" + _HASH + rb').*|[ \t,;"]*|"?sep=.+)\n)*')
 _COMMENT = re.compile(rb'(?m)^(?:%+(?: .*)?$|([^"\n]*?)(?:^|[ \t]+)' + _HASH + rb".*)")
+_LINE_OF_COMMENT = re.compile(rb"(?m)^()(?:%+(?: .*)?$|[ \t]*" + _HASH + rb".*)")
 _DECIMAL_COMMA_AFTER_SPACES = re.compile(r"\s*[^,\s]+ +[^,\s]+ +[-+]?\d+,\d+\s*")
 
 
 class Table:
     """Its `preamble` is the comments above the first row. Blank rows are left out."""
 
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: bytes, *, has_comments_after_cells: bool = True) -> None:
         if b"\0" in text:
-            raise ValueError("it is not text, and its suffix names no other format")
+            raise ValueError(
+                "it is not text, and its suffix names no other format; unpack any archive"
+            )
+        self._comment = _COMMENT if has_comments_after_cells else _LINE_OF_COMMENT
         start = found.end() if (found := _PREAMBLE.match(text)) else 0
         self.preamble = _decoded(text[:start]).split("\n")[:-1]
         self._with_comments = self._body = text[start:]
         if b"#" in self._body or b"%" in self._body:
-            self._body = _COMMENT.sub(rb"\1", self._body)
-        first = _decoded(self._body[: self._body.find(b"\n")])
+            self._body = self._comment.sub(rb"\1", self._body)
+        lines = io.BytesIO(self._body)
+        first, second = (_decoded(lines.readline()).rstrip("\n") for _ in range(2))
         stated = re.search(r'(?m)^"?sep=(.)', "\n".join(self.preamble))
         self._separator = stated[1] if stated else _separator_of(first)
         self.first_row = self.cells_of(first)
+        # R's write.table has no name above its column of row numbers.
+        if second.startswith('"1"') and len(self.cells_of(second)) == len(self.first_row) + 1:
+            self._body = f'""{self._separator}'.encode() + self._body
+            self.first_row.insert(0, "")
+
+    def commented_names(self) -> list[str] | None:
+        """The last comment above the table, if it could be a header like SNAP's."""
+        last = self.preamble[-1].strip() if self.preamble else ""
+        names = self.cells_of(last[1:].lstrip(" ")) if last.startswith("#") else []
+        return names if len(names) == len(self.first_row) > 1 else None
+
+    def has_in_quotes(self, cell: str) -> bool:
+        return f'"{cell}"'.encode() in self._body
 
     def cells_of(self, line: str) -> list[str]:
         return next(self._rows([line]), (0, []))[1]
@@ -103,13 +123,13 @@ class Table:
         comments = [line.lstrip() for line in self.preamble if line.lstrip().startswith("#")]
         count = len(self.first_row)
         above = [x for x in comments if not count or len(self.cells_of(x)) == count]
-        found = _COMMENT.finditer(self._with_comments) if b"#" in self._with_comments else ()
+        found = self._comment.finditer(self._with_comments) if b"#" in self._with_comments else ()
         below = [_decoded(comment[0][len(comment[1] or b"") :]) for comment in found]
         for comment in (*above, *below):
             if re.match(r"\s*#\w", comment):
                 raise ValueError(
                     f"{comment.strip()[:70]!r} may be a comment, or begin with a node's name; put "
-                    "a space after the #, or quotes around the name"
+                    "quotes around a name, or a space after the # of a comment"
                 )
 
     def fail(self, row: int, cause: str) -> NoReturn:

@@ -31,8 +31,10 @@ def load(
     """`tables` hold the features and the labels, if `path` has only the edges."""
     graph, num_nodes, arrays = files.read(path, reading)
     if tables:
-        if reading.bipartite:
-            raise ValueError("with --bipartite, an id in --features could be either kind of node")
+        if graph.is_bipartite:
+            raise ValueError(
+                "in a bipartite graph, an id in --features could be either kind of node"
+            )
         files.name_unused(path, arrays)
         graph, arrays = node_tables.joined(graph, *tables)
     with files.explaining(tables[1] if tables else path, "a data set"):
@@ -59,11 +61,13 @@ def load(
 def _edges(graph: FileEdges, num_nodes: int) -> tuple[Tensor, Tensor | None]:
     """Each edge once, and sorted. The models add loops, so only those with a weight matter."""
     pairs, weight = graph.pairs.long(), graph.weight
-    if weight is None or (weight == 1).all():
-        return coalesce(remove_self_loops(pairs)[0], num_nodes=num_nodes), None
-    if not ((weight := weight.float()).isfinite() & (weight >= 0)).all():
-        raise ValueError("weights must be finite and not negative; or pass --unweighted")
-    return coalesce(pairs, weight, num_nodes)
+    if weight is not None:
+        if not ((weight := weight.float()).isfinite() & (weight >= 0)).all():
+            raise ValueError("weights must be finite and not negative; or pass --unweighted")
+        pairs, weight = coalesce(pairs, weight, num_nodes)
+        if (weight != 1).any():
+            return pairs, weight
+    return coalesce(remove_self_loops(pairs)[0], num_nodes=num_nodes), None
 
 
 def _features(stored: Any) -> Tensor:
