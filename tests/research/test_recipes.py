@@ -20,7 +20,7 @@ RECIPES = dict(found.groups() for found in SECTIONS if found)
 
 
 def run(title):
-    exec(compile(RECIPES[title], title, "exec"), names := {"__name__": "recipe"})
+    exec(compile(RECIPES[title], title, "exec"), names := {"__name__": "__main__"})
     return SimpleNamespace(**names)
 
 

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from graphfuse._core import compat
 from graphfuse._core.tensors import compute_dtype
 from graphfuse._graph.groups import ONE_GROUP, Groups
 from graphfuse._graph.structure import Adjacency, Structure, graph_kernels
@@ -313,5 +314,7 @@ def recorded_launches(*, run):
         if run:
             real_launch(kernel, grid, device, **arguments)
 
-    with patch.object(runtime, "launch", launch):
+    # A check of unwritten values would fail by chance.
+    check = compat.assert_on_device if run else lambda *_: None
+    with patch.object(runtime, "launch", launch), patch.object(compat, "assert_on_device", check):
         yield launches

@@ -228,6 +228,11 @@ def has_own_ops(x: object) -> bool:
     return type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_an_extensions_op(function: object) -> bool:
+    home = getattr(function, "__module__", None) or ""
+    return home.startswith("torch._ops.") and home != "torch._ops.aten"
+
+
 def has_global_hooks() -> bool:
     """Whether every module's calls are hooked."""
     return sum(map(len, _GLOBAL_HOOKS)) > 0

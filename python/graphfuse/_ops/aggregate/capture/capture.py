@@ -77,8 +77,7 @@ class Capture:
             return function(torch.empty(0, dtype=x.dtype, device=x.device), *args[1:], **kwargs)
         given, why = deferred_in(args, kwargs), f"`{name}` needs the values of all edges"
         # An extension's op may read the memory before anything is dispatched.
-        home = getattr(function, "__module__", None) or ""
-        is_opaque = home.startswith("torch._ops.") and home != "torch._ops.aten"
+        is_opaque = compat.is_an_extensions_op(function)
         if name not in _MEMORY_OR_HISTORY and self.can_record(given):
             if scatter := self.scatters.twin_of(function, args, kwargs):
                 try:
