@@ -274,6 +274,10 @@ def reduced(how, include_self, start):
 AGGREGATIONS = {
     "a clamp in place": (clamped_power_mean, FUSED),
     "twice into one result": (into_the_old_result, FUSED),
+    "a repeated index": (
+        lambda m, i, n: m.new_zeros(n, WIDTH).scatter_add_(0, i[:, None].repeat(1, WIDTH), m),
+        FUSED,
+    ),
     "no count": (lambda m, index, count: scatter(m, index, 0), FUSED),
     "more rows": (lambda m, index, count: scatter(m, index, 0, count + 3), FUSED),
     "alpha": (lambda m, i, n: m.new_zeros(n, WIDTH).index_add(0, i, m, alpha=2), AS_IT_WAS),
@@ -365,16 +369,57 @@ def test_what_a_layer_keeps_is_right_later(where, reentrant):
     check(Own(send), call)
 
 
-def test_a_kept_tensor_has_its_gradient():
+@pytest.mark.parametrize("is_a_view", [False, True])
+@pytest.mark.parametrize("where", ["attribute", "list"])
+def test_a_kept_tensor_has_its_gradient(where, is_a_view):
     def send(s, x_j, x_i, e):
-        s.state = state = x_j * x_i
-        return state.sin()
+        state = (x_j * x_i).view(-1, 4, 4) if is_a_view else x_j * x_i
+        s.log.append(state) if where == "list" else setattr(s, "state", state)
+        return state.sin().flatten(1)
 
     def call(layer, data):
         out = usual(layer, data)
-        return torch.autograd.grad(out.sum(), vars(layer).pop("state"), create_graph=True)
+        state = layer.log.pop() if where == "list" else vars(layer).pop("state")
+        return torch.autograd.grad(out.sum(), state, create_graph=True)
 
     check(Own(send), call)
+
+
+def test_a_gradient_that_is_retained_within_can_be_read():
+    def send(s, x_j, x_i, e):
+        (state := x_j * x_i).retain_grad()
+        s.log.append(state)
+        return state.sin()
+
+    layer, data = Own(send).double(), inputs()
+    for one in (layers := [captured(layer), layer]):
+        usual(one, data).sum().backward()
+    assert_same(*([one.log[0].grad] for one in layers))
+
+
+def test_a_hook_that_would_see_part_of_the_gradient_is_refused():
+    def send(s, x_j, x_i, e):
+        weights = softmax(score := x_j * x_i, s.ends[1], num_nodes=s.ends[2])
+        score.register_hook(torch.neg)
+        return weights
+
+    with pytest.raises(RuntimeError, match="before its first use"):
+        usual(captured(Own(send).double()), inputs())
+
+
+def test_an_autograd_function_leaks_nothing_without_backward():
+    layer, data = captured(Own(MESSAGES["a Function"][0]).double()), inputs()
+    reference = weakref.ref(attr := data.attr + 0)
+    layer(data.x, index := data.index + 0, attr)
+    references = reference, weakref.ref(index)
+    del attr, index
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_an_aggregation_with_batch_norm_after_a_gate():
+    gate, mlp = nn.Linear(WIDTH, 1), pyg.MLP([WIDTH] * 3)
+    check(pyg.SimpleConv(pyg.AttentionalAggregation(gate, mlp)), lambda f, d: f(d.x, d.index))
 
 
 def test_an_edit_of_the_edge_features_reaches_the_caller():

@@ -57,6 +57,8 @@ _mode_for = _private("_C._get_dispatch_mode", lambda _: None)
 _early_mode_for = _private("_ops._get_dispatch_mode_pre_dispatch", lambda _: None)
 DispatchMode = _private("utils._python_dispatch.TorchDispatchMode", object)
 without_storage = _private("Tensor._make_wrapper_subclass")
+# Until this is called, a tensor from a weak reference may not count Python among its holders.
+reclaim = _private("Tensor._fix_weakref", lambda _: None)
 without_subclass_functions = _private("_C.DisableTorchFunctionSubclass")
 leaves_of, map_leaves = _private("utils._pytree.tree_leaves"), _private("utils._pytree.tree_map")
 _function_modes = _private("overrides._get_current_function_mode_stack", lambda: [None])

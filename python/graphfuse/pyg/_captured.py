@@ -52,6 +52,12 @@ class CapturedLayer(Extension):
             return run(*args, **kwargs)
         return _captured(self, run, self._edge_user_args, args, kwargs)
 
+    def message(self: MessagePassing, /, *args: Any, **kwargs: Any) -> Any:
+        run = super().message  # type: ignore[misc]
+        if torch.compiler.is_compiling() or not (given := deferred_in(args, kwargs)):
+            return run(*args, **kwargs)
+        return given[0].capture.values.with_what_it_keeps(lambda: run(*args, **kwargs))
+
     _jinja_propagate = propagate  # what PyG goes back to after an explainer
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
@@ -26,8 +27,9 @@ _DESCRIPTIONS = {
 }
 _FACTORIES = {"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor", "new"}
 _GRADIENTS = {"backward", "grad"}
+_WATCHES = {"register_hook", "retain_grad"}
 _MEMORY_OR_HISTORY = _GRADIENTS | {
-    *("__set__", "data", "grad_fn", "register_hook", "retain_grad", "requires_grad_", "detach_"),
+    *("__set__", "data", "grad_fn", "requires_grad_", "detach_"),
     *("apply_", "map_", "data_ptr", "storage", "untyped_storage", "share_memory_", "record_stream"),
     *("numpy", "tolist", "__array__", "__dlpack__", "__cuda_array_interface__"),
     *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"),
@@ -60,7 +62,7 @@ class Capture:
             del named
             with compat.without_subclass_functions():
                 out = self.values.real_in(out, "the layer returns a value for each edge")
-                self.values.release("the layer keeps a value for each edge")
+                self.values.release()
             self._evaluation.report()
             return out
         finally:
@@ -72,13 +74,25 @@ class Capture:
         name = function.__self__.__name__ if name == "__get__" else name
         is_a_functions = name == "grad_fn" and self.values.has_foreign_history(args[0])
         if name in _DESCRIPTIONS or is_a_functions:
-            return function(*args, **kwargs)
+            real = None if is_a_functions or not args else getattr(args[0], "computed", None)
+            return (
+                function(*args, **kwargs) if real is None else function(real, *args[1:], **kwargs)
+            )
         if name in _FACTORIES and isinstance(x := args[0], Deferred):
             return function(torch.empty(0, dtype=x.dtype, device=x.device), *args[1:], **kwargs)
         given, why = deferred_in(args, kwargs), f"`{name}` needs the values of all edges"
+        if name in _WATCHES:
+            self._is_open = False
+            args[0].capture.values.watch(args[0], why)
+            return function(*self.values.real_in(args, why), **kwargs)
+        if function is torch.autograd.grad:
+            for x in deferred_in(args[1:2], {}):
+                x.capture.values.check_gradient_passes(x, why)
         # An extension's op may read the memory before anything is dispatched.
         is_opaque = compat.is_an_extensions_op(function)
+        writes = name in _GRADIENTS or name == "data" or _may_write(name, kwargs)
         if name not in _MEMORY_OR_HISTORY and self.can_record(given):
+            writes = False
             if scatter := self.scatters.twin_of(function, args, kwargs):
                 try:
                     return scatter()
@@ -88,15 +102,18 @@ class Capture:
                 try:
                     return self._record(function, name, args, kwargs)
                 except WritesValues as error:
-                    self.values.compute_all(why := str(error))
+                    writes, why = True, str(error)
                 except Exception as error:  # if the caller is at fault, it is raised again below
                     why = re.split(r"\n|\. A message|; use torch", str(error))[0]
-        elif name in _GRADIENTS or _may_write(name, kwargs):
-            self.values.compute_all(why)
-        real_args, real_kwargs = self.values.real_in((args, kwargs), why)
-        out = function(*real_args, **real_kwargs)
+        if name == "data":  # no version tells of an edit to it
+            self._is_open = False
+        with self.values.writing(args[0], why) if writes and args else contextlib.nullcontext():
+            real_args, real_kwargs = self.values.real_in((args, kwargs), why)
+            out = function(*real_args, **real_kwargs)
         for x in given:
             x.capture.values.catch_up(x)
+            if x.is_floating_point() and _share_memory(out, x.computed):  # edits to it go unseen
+                x.capture.values.compute_all(why)
         return out
 
     def can_record(self, given: Sequence[Deferred]) -> bool:
@@ -127,6 +144,8 @@ class Capture:
         is_real = isinstance(x, Tensor) and is_plain(x)
         if not is_real or (self._recorder.rows in x.shape and not is_table):
             return x
+        if not is_table:
+            return x.clone(memory_format=torch.contiguous_format)
         key = id(x), x.data_ptr(), compat.version_of(x), torch.is_grad_enabled()
         if key not in self._copies or x.is_inference():  # which has no version
             self._copies[key] = x, x.clone(memory_format=torch.contiguous_format)
@@ -136,6 +155,12 @@ class Capture:
         ends: Deferred = self.values.deferred(self._edge_index.t()).t()
         self._recorder.ends = ends.node
         return ends
+
+
+def _share_memory(x: object, y: Tensor | None) -> bool:
+    if not (isinstance(x, Tensor) and compat.is_in_memory(x) and y is not None):
+        return False
+    return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
 
 
 def _may_write(name: str, kwargs: dict[str, object]) -> bool:

@@ -35,8 +35,11 @@ class Deferred(StandIn):
     """
 
     capture: Any  # the Capture that it belongs to
+    number: int
     base: Deferred | None
-    computed: Tensor | None = None  # its values, once they have been needed; a view has its base's
+    computed: Tensor | None = None  # its values, once they have been needed; then it has no `base`
+    was_a_view = False
+    was_bypassed = False  # by a pass, before it was computed
     linked: object = None  # the state of `computed` that `node` and the history stand for
     followed: object = None  # a history of someone else's making that `computed` has too
 
@@ -90,8 +93,8 @@ class EdgeRecorder(Recorder[Deferred]):
     def __init__(self, capture: object, edge_index: Tensor) -> None:
         super().__init__(Deferred, edge_index.shape[1], edge_index.device)
         self._capture = weakref.ref(capture)
-        self._leaves: dict[tuple[int, int, str | None], Node] = {}
-        self.versions: dict[Node, int] = {}  # of each leaf's tensor, when it was read
+        self._leaves = weakref.WeakValueDictionary[tuple[object, ...], Node]()
+        self.versions = weakref.WeakKeyDictionary[Node, int]()  # of a leaf's tensor, when read
         self.live = weakref.WeakValueDictionary[int, Deferred]()
         self._numbers = itertools.count()
         self.ends: Node | None = None  # the edge_index
@@ -99,22 +102,32 @@ class EdgeRecorder(Recorder[Deferred]):
         self.may_be_replayed = False
 
     def stand_in(self, node: Node, strides: Sequence[int] | None = None) -> Deferred:
-        x = self.live[next(self._numbers)] = super().stand_in(node, strides)
-        x.capture = self._capture()
+        x = super().stand_in(node, strides)
+        x.capture, x.number = self._capture(), next(self._numbers)
+        self.live[x.number] = x
         return x
+
+    def all_live(self) -> list[Deferred]:
+        """In the order of their making."""
+        for x in (found := list(self.live.values())):
+            compat.reclaim(x)
+        return sorted(found, key=lambda x: x.number)
 
     def leaf(self, x: Tensor, side: str | None = None) -> Node:
         if not is_plain(x):
             raise ValueError(f"a tensor is a {type(x).__name__}, in {x.dtype} and {x.layout}")
-        key = id(x), compat.version_of(x), side
-        if key not in self._leaves or self._leaves[key].needs_grad != x.requires_grad:
-            self._leaves[key] = leaf(x, side)
-            self.versions[self._leaves[key]] = key[1]
-        return self._leaves[key]
+        key = id(x), compat.version_of(x), x.shape, x.requires_grad, side
+        # Each gather makes a tensor of its own, which may be edited.
+        if side in ENDS or (node := self._leaves.get(key)) is None:
+            node = self._leaves[key] = leaf(x, side)
+            self.versions[node] = key[1]
+        return node
 
     def node_of(self, x: object) -> Any:
-        is_real = isinstance(x, Tensor) and not isinstance(x, Deferred)
-        return self.leaf(x) if is_real else super().node_of(x)  # type: ignore[arg-type]
+        if not isinstance(x, Deferred):
+            return self.leaf(x) if isinstance(x, Tensor) else x
+        is_its_values = x.computed is not None and x.node.tensor is x.computed
+        return x.node if is_its_values else super().node_of(x)
 
     def end_of(self, index: Node) -> str | None:
         """The end, if every element of `index` is that row of the edge_index at its own edge."""
@@ -128,9 +141,11 @@ class EdgeRecorder(Recorder[Deferred]):
         return ENDS[index.args[2]] if index.op is aten.select.int else None
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        is_write = op._schema.is_mutable and isinstance(args[0], Deferred)
+        is_write = op._schema.is_mutable and (
+            isinstance(args[0], Deferred) or any(x.tensor is args[0] for x in self.versions)
+        )
         try:
-            if is_write and args[0].root().computed is not None:
+            if is_write and isinstance(args[0], Deferred) and args[0].root().computed is not None:
                 raise refusal(op, "writes to a tensor from outside")
             if op.namespace != "aten" or any(map(counts_rows, items((args, [*kwargs.values()])))):
                 raise ValueError(f"{op} cannot be recorded")
@@ -147,7 +162,7 @@ class EdgeRecorder(Recorder[Deferred]):
         if gathered := self._gathered(op, *args):
             return [gathered]
         given = list(items((args, [*kwargs.values()])))
-        is_simple = op in (*_LOOK_UPS, *_CONVERSIONS) or is_view(op)
+        is_simple = op in (*_LOOK_UPS, *_CONVERSIONS, aten.repeat.default) or is_view(op)
         is_simple = is_simple or torch.Tag.pointwise in getattr(op, "tags", ())
         if not (is_simple or any(x.form.is_continuous for x in given if _has_rows(x))):
             raise ValueError(f"{op} works on indices")  # a trial on a few integers proves little

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -30,11 +31,13 @@ class Unfit(Exception):
 class Evaluation:
     def __init__(self, recorder: EdgeRecorder, edge_index: Tensor, owner: object) -> None:
         self._recorder, self._edge_index, self._owner = recorder, edge_index, owner
-        self._chunked: set[Node] = set()  # what passes in chunks have computed
+        # Autograd may hold a capture, which therefore holds no Node: no collector sees that cycle.
+        self._chunked = WeakSet[Node]()  # what passes in chunks have computed
+        self.bypassed = WeakSet[Node]()  # what the gradient of a pass does not go through
         self._last_loss = "nothing is scattered by an end of the edges"
         self._version = compat.version_of(edge_index)
         self._edges: dict[tuple[int, int, bool], Edges] = {}
-        self._computed: dict[Node, Node] = {}  # each to the leaf that has its values
+        self._computed = WeakKeyDictionary[Node, Node]()  # each to the leaf that has its values
         self._hooks = compat.saved_tensors_hooks()
 
     def is_in_a_new_region(self) -> bool:
@@ -44,22 +47,30 @@ class Evaluation:
     def keep(self, node: Node, values: Tensor) -> None:
         """From now on all that was made from `node` is made from `values`."""
         if node.has_edges_first and is_plain(values):
-            self._computed[node] = self._recorder.leaf(values, "edge")
+            same = [node, *(old for old, new in self._computed.items() if new is node)]
+            self._computed.update(dict.fromkeys(same, self._recorder.leaf(values, "edge")))
 
-    def at_once(self, node: Node, why: str = "") -> dict[Node, Tensor]:
-        """The values of `node` for all edges, and of what was computed for it, under autograd."""
-        current = self._current([node])
+    def makings_of(self, node: Node) -> set[Node]:
+        """What `at_once` would compute on its way."""
+        is_a_pass = _is_narrow(self._current([node])[node])
+        return set() if is_a_pass else set(in_order(node.parents, self._computed))
+
+    def at_once(self, node: Node, why: str = "") -> Tensor:
+        """The values of `node` for all edges, under autograd."""
+        recorded, node = node, self._current([node])[node]
         with self._as_recorded():
-            if _is_narrow(current[node]):
+            if _is_narrow(node):
                 with contextlib.suppress(Unfit):
-                    return {node: self._each(current[node])}
-            gathered = {x: x.tensor for x in current.values() if x.op is None and x.side in ENDS}
+                    out = self._each(node)
+                    self._bypass(recorded.parents if recorded.needs_grad else [])
+                    return out
+            gathered = {x: x.tensor for x in in_order([node]) if x.op is None and x.side in ENDS}
             values = Chunk.of_all(self._edge_index).gather(gathered)  # type: ignore[arg-type]
-            evaluate([current[node]], values, self._recorder.rows)
-        if why and _widest(current[node]) > _MOST_HEADS:
+            (out,) = evaluate([node], values, self._recorder.rows)
+        if why and _widest(node) > _MOST_HEADS:
             outcomes.note(outcomes.AS_IT_WAS, why)
         self._last_loss = why or self._last_loss
-        return {old: values[new] for old, new in current.items() if new in values}
+        return out
 
     @contextlib.contextmanager
     def pass_over(
@@ -74,8 +85,12 @@ class Evaluation:
         reducer, messages = self._reducer(messages, end, count)
         with torch.autocast(self._edge_index.device.type, enabled=False):  # its casts are recorded
             yield reducer, messages
+        self._bypass(nodes)
         if reducer.has_run_in_chunks:
             self._chunked.update(in_order(nodes, self._computed))
+
+    def _bypass(self, nodes: list[Node]) -> None:
+        self.bypassed.update(in_order([x for x in nodes if x.needs_grad], self._computed))
 
     def report(self) -> None:
         if not self._edges:
@@ -184,7 +199,7 @@ def _fitted(nodes: list[Node], counts: dict[str, int], is_turned: bool) -> list[
         if x.tensor is not None and x.side in ENDS and (more := counts[x.side] - len(x.tensor)):
             padding = [0, 0] * (x.tensor.dim() - 1) + [0, more]
             x = replace(x, tensor=torch.nn.functional.pad(x.tensor, padding))
-        if is_turned:
-            x = replace(x, sides=frozenset(_TURNED.get(side, side) for side in x.sides))
+        if is_turned and x.op is None and x.side in ENDS:
+            x = replace(x, sides=frozenset([_TURNED[x.side]]))
         new[node] = x
     return [new[node] for node in nodes]

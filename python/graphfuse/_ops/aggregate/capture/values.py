@@ -13,11 +13,12 @@ from torch.autograd.function import BackwardCFunction
 from ...._core import compat
 from ..message.nodes import Node, aten, call
 from ..message.one_edge import at, mapped
-from .deferred import Deferred, EdgeRecorder, is_plain
+from .deferred import Deferred, EdgeRecorder, deferred_in, is_plain
 from .evaluation import Evaluation
 
 T = TypeVar("T")
 Dispatch = Callable[[Any, Sequence[Any], dict[str, Any]], object]
+_KEEPS = "the layer keeps a value for each edge"
 _UNSEEN = object()  # as `followed`: the history has ops that were not recorded
 
 
@@ -56,22 +57,77 @@ class Values:
         )
 
     def compute_all(self, why: str) -> None:
-        for x in self._uncomputed():
+        for x in self._recorder.all_live():
             self._real(x, why)
 
-    def release(self, why: str) -> None:
-        """Whatever is still held becomes a plain tensor, unless autograd holds it too."""
+    @contextlib.contextmanager
+    def writing(self, target: object, why: str) -> Iterator[None]:
+        """For an edit that is not recorded. Real tensors take it, and pass it on as torch does."""
         self.compute_all(why)
-        held = [(x, self._real(x, why)) for x in list(self._recorder.live.values())]
-        self._recorder.live.clear()
+        if (
+            isinstance(target, Deferred)
+            and target.capture.values is self
+            and target.computed is None
+        ):
+            self._settle(target, self._real(target, why))
+        yield
+        for x in self._recorder.all_live():
+            self.catch_up(x)
+
+    def with_what_it_keeps(self, function: Callable[[], T]) -> T:
+        """Computes what the function makes and puts aside, so that passes go through it."""
+        before, out = set(self._recorder.live), function()
+        with compat.without_subclass_functions():
+            returned = {id(x.root()) for x in deferred_in([out], {})}
+            made = (x for x in self._recorder.all_live() if x.number not in before)
+            self._hand_over([x for x in made if id(x.root()) not in returned], _KEEPS)
+        return out
+
+    def watch(self, x: Deferred, why: str) -> None:
+        """For a hook on x. An autograd.Function must now reach x's values, as all else does."""
+        number = x.number
+        self.check_gradient_passes(x, why)
+        if x.was_a_view:  # which has its base's history
+            self._hand_over([x], why)
+        self.compute_all(why)
+        for y in self._recorder.all_live():
+            if y.number >= number and y.computed is not None:
+                y.linked = None
+                self.catch_up(y)
+
+    def check_gradient_passes(self, x: Deferred, why: str) -> None:
+        self._real(x, why)
+        if x.was_bypassed:
+            raise RuntimeError(
+                "graphfuse has already used this per-edge tensor without computing it, and so it "
+                "would get only part of its gradient; call retain_grad() on it before its first use"
+            )
+
+    def release(self) -> None:
+        self._hand_over(self._recorder.all_live(), _KEEPS)
+
+    def _hand_over(self, held: list[Deferred], why: str) -> None:
+        """Each becomes a plain tensor, unless autograd holds it too, or it has a `grad` to show."""
+        reals, live = [self._real(x, why) for x in held], self._recorder.live
         while held:
-            x, real = held.pop()  # a view goes before its base, which it holds
-            with torch.enable_grad(), contextlib.suppress(RuntimeError):
-                torch.utils.swap_tensors(x, real.view_as(real))
+            x, real = held.pop(), reals.pop()  # a view goes before its base, which it holds
+            node, number = x.node, x.number
+            if real.retains_grad:
+                continue
+            del live[number]  # torch swaps no tensor that has a weak reference
+            try:
+                with torch.enable_grad():
+                    torch.utils.swap_tensors(x, real.view_as(real))
+            except RuntimeError:
+                live[number] = x
+            else:
+                self._evaluation.keep(node, x)
 
     def is_recordable(self, x: Deferred) -> bool:
         self.catch_up(x)
-        return (root := x.root()).computed is None or root.node.tensor is root.computed
+        if (real := (root := x.root()).computed) is None:
+            return True
+        return root.node.tensor is real and _outside_of(root) == _outside_of(real)
 
     def has_foreign_history(self, x: Deferred) -> bool:
         """Whether x comes from an autograd.Function, through which its gradient will then pass."""
@@ -93,10 +149,11 @@ class Values:
                 self._give(x, _WithHistoryOf.apply(x, [values]))
             x.base, x.followed = None, history
         elif x.computed is not None and x.linked != _state_of(x.computed):
-            # A copy that is never made gives x the history of its values.
-            skipping = self._dispatching_to(lambda op, args, kwargs: args[0])
-            with skipping, compat.without_dispatch_modes(), torch.enable_grad():
-                x.copy_(x.computed)
+            # A copy that is never made gives x the history of its values. A view has its base's.
+            if not x.was_a_view:
+                skipping = self._dispatching_to(lambda op, args, kwargs: args[0])
+                with skipping, compat.without_dispatch_modes(), torch.enable_grad():
+                    x.copy_(x.computed)
             self._give(x, x.computed)
 
     @contextlib.contextmanager
@@ -148,17 +205,33 @@ class Values:
     def _real(self, x: Deferred, why: str) -> Tensor:
         self.catch_up(x)
         if x.base is not None:
-            return self._as_view(x, self._real(x.base, why))
-        if x.computed is None:
-            # Those that are computed on the way get their values too, and are not computed twice.
-            nodes = [(y, self._recorder.node_of(y)) for y in self._uncomputed()]
-            values = self._evaluation.at_once(next(node for y, node in nodes if y is x), why)
-            for y, node in nodes:
-                if node in values and (y is x or not isinstance(y.grad_fn, BackwardCFunction)):
-                    self._evaluation.keep(node, real := values[node].contiguous())
-                    self._give(y, real)
+            base = self._real(x.base, why)  # which may settle x too
+            if x.computed is None and not x.is_floating_point():  # ids must stay known as ends
+                return self._as_view(x, base)
+            if x.computed is None:
+                self._settle(x, self._as_view(x, base))
+        elif x.computed is None:
+            # Those that are needed on the way go first, so that the gradient passes through them.
+            makings = self._evaluation.makings_of(node := self._recorder.node_of(x))
+            for y in self._recorder.all_live():
+                if y.computed is None and self._recorder.node_of(y) in makings:
+                    self._real(y, why)
+            self._settle(x, self._evaluation.at_once(node, why).contiguous())
         assert x.computed is not None
         return x.computed
+
+    def _settle(self, x: Deferred, real: Tensor, node: Node | None = None) -> None:
+        """From now on x is `real`, for its views too, and for all that was made from `node`."""
+        live, node_of = self._recorder.all_live(), self._recorder.node_of
+        self._evaluation.keep(node := node or node_of(x), real)
+        x.was_bypassed = node in self._evaluation.bypassed
+        for y in (views := [y for y in live if y.base is x and y.is_floating_point()]):
+            self.catch_up(y)
+        pairs = [(y, node_of(y)) for y in views if y.computed is None]
+        x.was_a_view, x.base = x.base is not None, None
+        self._give(x, real)
+        for y, node in pairs:
+            self._settle(y, self._as_view(y, real), node)
 
     def _bare(self, x: Deferred) -> Tensor:
         """The values without their history. They are not kept."""
@@ -168,7 +241,7 @@ class Values:
 
     def _evaluated(self, node: Node) -> Tensor:
         node = call(aten.detach.default, node) if node.needs_grad else node
-        return self._evaluation.at_once(node)[node]
+        return self._evaluation.at_once(node)
 
     def _as_view(self, x: Deferred, base: Tensor) -> Tensor:
         view, rows = x.node, self._recorder.rows
@@ -182,11 +255,12 @@ class Values:
         if x.node.has_edges_first and is_plain(real):
             x.node = self._recorder.leaf(real, "edge")
 
-    def _uncomputed(self) -> list[Deferred]:
-        return [
-            x for x in list(self._recorder.live.values()) if x.base is None and x.computed is None
-        ]
+
+def _outside_of(x: Tensor) -> tuple[object, ...]:
+    """What an op in place can change in a real tensor, but not in its stand-in."""
+    strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+    return x.shape, strides, x.requires_grad
 
 
-def _state_of(x: Tensor) -> tuple[int, bool]:
-    return compat.version_of(x), x.requires_grad
+def _state_of(x: Tensor) -> tuple[object, ...]:
+    return compat.version_of(x), *_outside_of(x)

@@ -56,12 +56,16 @@ class Node:
         return next(iter(self.sides)) if len(self.sides) == 1 else None
 
     def with_parents(self, function: Callable[[Node], Node]) -> Node:
-        if all(function(parent) is parent for parent in self.parents):
+        if (parents := [*map(function, self.parents)]) == self.parents:
             return self
         args, kwargs = mapped(
             lambda x: function(x) if isinstance(x, Node) else x, (self.args, self.kwargs)
         )
-        return replace(self, args=args, kwargs=kwargs)
+        return replace(self, sides=_sides_of(parents), args=args, kwargs=kwargs)
+
+
+def _sides_of(parents: Iterable[Node]) -> frozenset[str]:
+    return frozenset[str]().union(*(parent.sides for parent in parents))
 
 
 EDGE_IDS = Node(Form((ROWS,), torch.int64, 1), frozenset(["edge", "id"]))
@@ -89,7 +93,7 @@ def results_of(op: Function, args: Sequence[object], kwargs: dict[str, object]) 
     given = mapped(lambda x: x, (args, tuple(kwargs.items())))
     forms = forms_of(op, mapped(described, given))
     parents = [x for x in items(given) if isinstance(x, Node)]
-    sides = frozenset[str]().union(*(parent.sides for parent in parents))
+    sides = _sides_of(parents)
     needs_grad = op is not aten.detach.default and any(parent.needs_grad for parent in parents)
     ops: list[Function] = [OneOutput(op, index) for index in range(len(forms))]
     ops = [op] if len(forms) == 1 else ops

@@ -65,6 +65,12 @@ class _WrittenThrough:
         return base
 
 
+def _untracked_edit(x: Tensor, values: Tensor) -> Tensor:
+    """The values, with the history of x."""
+    (out := x.clone()).detach().copy_(values.detach())
+    return out
+
+
 class Recorder(Generic[S]):
     """Its stand-ins are of the class `kind`, and have so many `rows`."""
 
@@ -146,6 +152,10 @@ class Recorder(Generic[S]):
         if (base := x.base) is not None:
             view = x.node
             assert view.op is not None
+            if view.op is aten.detach.default and is_tracked and node.needs_grad:
+                raise NotImplementedError(
+                    "a message cannot give a detached tensor a gradient in place; clone it first"
+                )
             whole = call(
                 _WrittenThrough(view.op), node, x.base_node, *view.args[1:], **dict(view.kwargs)
             )
@@ -153,8 +163,7 @@ class Recorder(Generic[S]):
         elif is_tracked or x.grad_fn is None:
             x.node = node
         else:
-            zero = call(aten.sub.Tensor, x.node, call(aten.detach.default, x.node))
-            x.node = call(aten.add.Tensor, call(aten.detach.default, node), zero)
+            x.node = call(_untracked_edit, x.node, node)
         return x
 
     def mask(self, like: Node, p: float) -> Node:
