@@ -19,12 +19,13 @@ _TOPICS = {
     "propagation": ("Propagation", "#2b6cb0"),
     "resnorm": ("ResNorm and dropout", "#2f855a"),
     "aggregation": ("Aggregation", "#b7791f"),
-    "attention": ("Attention, 4 heads of 32", "#6b46c1"),
+    "attention": ("Attention, by default 4 heads of 32", "#6b46c1"),
     "messages": ("Messages, D = 64", "#2c7a7b"),
     "layers": ("Layers where fusing gains least", "#4a5568"),
     "models": ("Models as people write them, a training step", "#b83280"),
     "epochs": ("Training epochs", "#c53030"),
 }
+_SMALL = ", a fresh graph of "
 _ISAS = {"avx512": "AVX-512", "avx2": "AVX2", "baseline": "SSE2 or NEON"}
 
 
@@ -112,10 +113,21 @@ def _table(header, rows):
 def _peers(cases):
     rows = []
     for case in (row for whole in cases if whole.peer for row in whole.with_variants()):
-        plain = "".join(f"{case.speed_up(rival)}" for rival in case.rivals(EDGE_INDEX))
+        weaker = [rival for rival in case.rivals(EDGE_INDEX) if rival is not case.peer]
+        plain = "".join(f"{case.speed_up(rival)}" for rival in weaker)
         speed_up = f"{case.speed_up(case.peer)}"
         rows.append([case.title, _ms(case.seconds), case.peer["name"], speed_up, plain])
     return _table(["case", "ms>", "strongest peer", "speed-up>", "over PyG on edge_index>"], rows)
+
+
+def _by_size(cases):
+    """A row for each layer, whose cases' titles end in a size."""
+    rows, sizes = {}, {}
+    for case in cases:
+        layer, _, size = case.title.partition(_SMALL)
+        rows.setdefault(layer, {})[sizes.setdefault(size, size)] = f"{case.speed_up(case.peer)}"
+    header = ["over PyG, on a fresh graph of", *(f"{size}>" for size in sizes)]
+    return _table(header, [[name, *(row.get(x, "") for x in sizes)] for name, row in rows.items()])
 
 
 def _yardsticks(cases):
@@ -176,13 +188,16 @@ def _kernels(case):
 
 
 def tables(cases, machine):
+    small = [case for case in cases if case.topic == "layers" and _SMALL in case.title]
+
     def of(topic):
-        return [case for case in cases if case.topic == topic]
+        return [case for case in cases if case.topic == topic and case not in small]
 
     sections = {
         heading: [_peers(of(topic)), _yardsticks(of(topic)), _notes(of(topic))]
         for topic, (heading, _) in _TOPICS.items()
     }
+    sections[_TOPICS["layers"][0]].insert(0, _by_size(small))
     sections["Memory"] = _memory(cases)
     sections["Ceilings"] = _ceilings(cases)
     sections["Call overhead"] = [_yardsticks(of("overhead"))]
@@ -195,7 +210,7 @@ def tables(cases, machine):
 
 
 def chart(cases, machine, path):
-    """The cases that ask for it, and every loss."""
+    """The cases that ask for it, and every loss of over a tenth."""
     from matplotlib.figure import Figure
 
     shown = [
@@ -203,7 +218,7 @@ def chart(cases, machine, path):
         for topic in _TOPICS
         for case in cases
         if case.topic == topic and case.peer
-        if case.facts.get("charted") or case.speed_up(case.peer).median < 1
+        if case.facts.get("charted") or case.speed_up(case.peer).median < 0.9
     ]
     figure = Figure(figsize=(10, 0.235 * len(shown) + 1.2), layout="constrained")
     axes = figure.subplots()
@@ -218,7 +233,7 @@ def chart(cases, machine, path):
     low = min([1, *(spread.least for spread in spreads)]) * 0.9
     high = max([2, *(spread.most for spread in spreads)])
     ticks = [tick for tick in (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50) if low <= tick <= high]
-    axes.set(xscale="log", xlim=(low, high * (high / low) ** 0.45), ylim=(len(shown) - 0.4, -0.6))
+    axes.set(xscale="log", xlim=(low, high * (high / low) ** 0.55), ylim=(len(shown) - 0.4, -0.6))
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_yticks(range(len(shown)), [case.title.replace("`", "") for case in shown])
     axes.minorticks_off()
@@ -227,7 +242,7 @@ def chart(cases, machine, path):
     axes.spines[["top", "right"]].set_visible(False)
     caption = "Speed-up over the strongest peer, forward and backward: median and range"
     axes.set_xlabel(f"{caption}\n{describe(machine)}", size=8)
-    figure.legend(loc="outside upper center", ncols=len(_TOPICS), fontsize=8, frameon=False)
+    figure.legend(loc="outside upper center", ncols=4, fontsize=8, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 

@@ -296,3 +296,29 @@ def test_ctrl_c_stops_the_kernel(cpp, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert outs[0].isnan().any()
+
+
+def added(x):
+    return torch.nn.functional.linear(x, torch.ones(1, x.shape[1])).relu()
+
+
+@pytest.mark.parametrize(
+    ("message", "target", "edge", "expected"),
+    [
+        (lambda j, i, e: added((i + e).float()), (1.7e9 + 10, torch.double), (-1.7e9, None), 10),
+        (lambda j, i, e: j * (e.float() <= i), (0.7, torch.float), (0.7, torch.double), 1),
+        (lambda j, i, e: j * (e.bfloat16() == i), (0.7, torch.bfloat16), (0.7, torch.float), 1),
+        (lambda j, i, e: added(torch.cat([j, i + e], 1)), (1, torch.bool), (1, None), 2),
+        (lambda j, i, e: added(torch.cat([j, i + e], 1)), (200, torch.uint8), (200, None), 145),
+    ],
+)
+def test_a_dtypes_own_arithmetic_holds(message, target, edge, expected):
+    source, edges = torch.ones(1, 1), torch.zeros(2, 1, dtype=torch.int64)
+    target, edge = (torch.tensor([[x]], dtype=dtype or target[1]) for x, dtype in (target, edge))
+    assert gf.aggregate(edges, message, source=source, target=target, edge=edge) == expected
+
+
+def test_the_rows_do_not_depend_on_an_earlier_call():
+    edges = torch.tensor([[0, 1, 2], [1, 2, 0]])
+    gf.spmm(edges, torch.ones(10, 1))
+    assert gf.aggregate(edges, lambda j, i, e: e, edge=torch.ones(3, 1)).shape == (3, 1)

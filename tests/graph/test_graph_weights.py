@@ -132,3 +132,20 @@ def test_weights_in_dgls_shape(x):
     assert torch.equal(gf.spmm(edges, x, edge_weight=weight[:, None]), expected)
     by_head = gf.spmm(edges, torch.stack([x, x], 1), edge_weight=weight.repeat(2, 1).T[..., None])
     assert_close(by_head[:, 1], expected)
+
+
+def test_a_view_of_a_parameter_is_not_copied_loose():
+    weight = torch.nn.Parameter(torch.ones(2, 1))
+    graph = gf.Graph(torch.tensor([[0, 1], [1, 0]])).with_weights(weight.view(-1))
+    with pytest.raises(RuntimeError, match="the Parameter itself"):
+        copy.deepcopy(graph)
+
+
+def test_a_frozen_parameter_in_a_data_is_held():
+    data = pytest.importorskip("torch_geometric.data")
+    weight = torch.nn.Parameter(torch.ones(1, 1), requires_grad=False)
+    graph = gf.Graph(
+        data.Data(edge_index=torch.zeros(2, 1).long(), edge_weight=weight, num_nodes=1)
+    )
+    weight.data.fill_(5)
+    assert gf.spmm(graph, torch.ones(1, 1)) == 5

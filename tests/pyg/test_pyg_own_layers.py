@@ -317,6 +317,38 @@ def test_torch_scatter(name, dim_size):
     assert "as it was" not in check(Own(send, gather), usual) or name == "logsumexp"
 
 
+@pytest.mark.parametrize("keeps", ["nothing", "the mask", "the messages"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_winner_equals_its_peak(keeps, autocast):
+    def send(s, x_j, x_i, e):
+        m = s.lin(x_j + x_i)
+        peaks = scatter(m.detach(), s.ends[1], 0, NODES, "max")[s.ends[1]]
+        s.state = m if keeps == "the messages" else None
+        has_won = m == peaks
+        s.mask = has_won if keeps == "the mask" else None
+        return has_won.float()
+
+    layer, data = captured(Own(send, aggr="max")), inputs()
+    with torch.autocast("cpu", enabled=autocast):
+        assert layer(data.x.float(), data.index)[:-2].all()
+
+
+def test_torch_sparses_maximum_is_left_to_it():
+    sparse = pytest.importorskip("torch_sparse")
+
+    class Largest(pyg.MessagePassing):
+        def forward(self, x, matrix):
+            return self.propagate(matrix, x=x)
+
+        def message_and_aggregate(self, adj_t, x):
+            return sparse.matmul(adj_t, x, "max")
+
+    def call(layer, data):
+        return layer(data.x, sparse.SparseTensor.from_edge_index(data.index, None, (NODES, NODES)))
+
+    assert check(Largest("max"), call) == AS_IT_WAS
+
+
 def test_an_index_for_each_edge_looks_up_a_table():
     layer = Own(lambda s, x_j, x_i, e: (x_j + s.table(e)).relu())
     assert check(layer, lambda f, d: f(d.x, d.index, d.kind)) == FUSED
@@ -591,6 +623,12 @@ class ByName(Own):
 def test_propagate_takes_the_arguments_that_it_took():
     assert check(OtherSignature(gine), usual) == AS_IT_WAS
     assert check(ByName(gine), usual) == FUSED
+
+
+def test_a_captured_layers_class_makes_more_of_them():
+    ours = type(captured(Own(gine)))(gine).double()
+    (theirs := Own(gine)).double().load_state_dict(ours.state_dict())
+    assert check(theirs, usual, ours=ours) == FUSED
 
 
 def test_a_batch_of_gradients():

@@ -62,9 +62,8 @@ class Graph:
         if given is not None and stated is not None and given != stated:
             found = stated[0] if stated[0] == stated[1] else stated
             raise ValueError(f"num_nodes is {num_nodes}, but the adjacency has {found} nodes")
-        weight = (
-            edge_weight if isinstance(edge_weight, Parameter) else weight
-        )  # and not a view of it
+        own = getattr(adjacency, "edge_weight", None) if edge_weight is None else edge_weight
+        weight = own if isinstance(own, Parameter) else weight  # and not a view of it
         if weight is not None and weight.requires_grad and not isinstance(weight, Parameter):
             raise ValueError(
                 "these weights need a gradient, but a Graph would keep today's values for ever; "
@@ -183,8 +182,11 @@ class Graph:
     def __getstate__(self) -> dict[str, object]:
         # Copies, since whoever gets the state may edit it or move it into shared memory.
         weight = None if self._weight is None else self._weight.detach().clone()
-        if self._held is not None:
-            weight = self._held if self._held.is_leaf else self._held.detach().clone()
+        if self._held is not None and not (weight := self._held).is_leaf:
+            raise RuntimeError(
+                "this Graph holds a view of a Parameter, which a copy could not follow; give it "
+                "the Parameter itself, or call with_weights in every forward pass"
+            )
         state = {
             "version": 1 if self.num_sources == self.num_targets else _FORMAT_VERSION,
             "edge_index": self._edges.clone(),

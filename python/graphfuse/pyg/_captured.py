@@ -1,6 +1,7 @@
 """Any MessagePassing layer, with its own code, on the passes behind `graphfuse.aggregate`."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeGuard, cast
@@ -52,11 +53,20 @@ class CapturedLayer(Extension):
             return run(*args, **kwargs)
         return _captured(self, run, self._edge_user_args, args, kwargs)
 
-    def message(self: MessagePassing, /, *args: Any, **kwargs: Any) -> Any:
-        run = super().message  # type: ignore[misc]
-        if torch.compiler.is_compiling() or not (given := deferred_in(args, kwargs)):
-            return run(*args, **kwargs)
-        return given[0].capture.values.with_what_it_keeps(lambda: run(*args, **kwargs))
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        """PyG reads the signature of `message`, so each class gets a wrapper that has its own."""
+        super().__init_subclass__(**kwargs)
+        own = next(base for base in cls.__mro__[1:] if "message" in vars(base))
+
+        @functools.wraps(own.message)  # type: ignore[attr-defined]
+        def message(self: MessagePassing, /, *args: Any, **kwargs: Any) -> Any:
+            run = super(cls, self).message  # type: ignore[misc]
+            if torch.compiler.is_compiling() or not (given := deferred_in(args, kwargs)):
+                return run(*args, **kwargs)
+            return given[0].capture.values.with_what_it_keeps(lambda: run(*args, **kwargs))
+
+        if "message" not in vars(cls):
+            cls.message = message  # type: ignore[attr-defined]
 
     _jinja_propagate = propagate  # what PyG goes back to after an explainer
 

@@ -96,7 +96,7 @@ class _Products(compat.OwnMode):
         self, function: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Adj | None, Tensor, str] | None:
         name = getattr(function, "__name__", "")
-        if name.startswith("spmm_") and function.__module__.endswith("torch_sparse"):
+        if name in ("spmm_sum", "spmm_mean") and function.__module__.endswith("torch_sparse"):
             _, offsets, columns, values, *_, x = args
             return self._own(offsets, columns, values), x, name.removeprefix("spmm_")
         if function not in _PRODUCTS or len(args) < 2 or set(kwargs) - {"reduce"}:

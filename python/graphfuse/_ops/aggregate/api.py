@@ -152,7 +152,11 @@ def _edges(graph: object, inputs: Sequence[Rows], num_targets: int | None) -> Ed
             raise ValueError(f"num_targets is {num_targets}, but target has {T} rows")
         formats.check_counts(0, (0, T := num_targets))
     intake.options_of(graph).check_unused("aggregate")
-    edges = intake.edges_for(tensors_in(inputs)[0], graph, intake.Need(S, T, ("source", name)))
+    like, need = tensors_in(inputs)[0], intake.Need(S, T, ("source", name))
+    if S is None and T is None:  # the cache would answer with the size of an earlier call
+        pairs, _, size, *_ = intake.as_given(like, graph, need)
+        need = intake.Need(*size or formats.settled_size(pairs, (S, T)), need.names)
+    edges = intake.edges_for(like, graph, need)
     weight = edges.weight
     if weight is not None and (compat.is_traced(weight) or formats.unless_ones(weight) is not None):
         raise ValueError(

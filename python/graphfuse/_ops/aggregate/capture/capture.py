@@ -132,7 +132,10 @@ class Capture:
         is_gather = place < len(args) and deferred_in((*args[:place], *args[place + 1 :]), kwargs)
         args = [self._copy_of(x, bool(is_gather) and at == place) for at, x in enumerate(args)]
         with self.values.recording():
-            return function(*args, **kwargs)
+            out = function(*args, **kwargs)
+        if isinstance(out, Deferred) and out.dtype == torch.bool:
+            self._evaluation.round_as_in_peaks([out.node])
+        return out
 
     def _copy_of(self, x: Any, is_table: bool) -> object:
         """The op will run later, and its arguments may change before then, or before backward.

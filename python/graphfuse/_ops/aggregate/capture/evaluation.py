@@ -34,6 +34,7 @@ class Evaluation:
         # Autograd may hold a capture, which therefore holds no Node: no collector sees that cycle.
         self._chunked = WeakSet[Node]()  # what passes in chunks have computed
         self.bypassed = WeakSet[Node]()  # what the gradient of a pass does not go through
+        self._in_peaks = WeakSet[Node]()  # what the maxima and minima of passes were made from
         self._last_loss = "nothing is scattered by an end of the edges"
         self._version = compat.version_of(edge_index)
         self._edges: dict[tuple[int, int, bool], Edges] = {}
@@ -50,10 +51,22 @@ class Evaluation:
             same = [node, *(old for old, new in self._computed.items() if new is node)]
             self._computed.update(dict.fromkeys(same, self._recorder.leaf(values, "edge")))
 
+    def round_as_in_peaks(self, nodes: list[Node]) -> None:
+        """A winner must equal its peak, so it gets the very values that the pass compared."""
+        new = in_order(nodes, self._in_peaks | self._computed.keys())
+        for node in dict.fromkeys([*nodes, *(parent for x in new for parent in x.parents)]):
+            is_open = node in self._in_peaks and node not in self._computed
+            if is_open and _can_be_stored(node) and _has_arithmetic(node):
+                with self._as_recorded():
+                    self.keep(node, self._each(self._current([node])[node]))
+
     def makings_of(self, node: Node) -> set[Node]:
         """What `at_once` would compute on its way."""
         is_a_pass = _is_narrow(self._current([node])[node])
-        return set() if is_a_pass else set(in_order(node.parents, self._computed))
+        if not is_a_pass:
+            self.round_as_in_peaks([node])
+        is_known = is_a_pass or node in self._computed
+        return set() if is_known else set(in_order(node.parents, self._computed))
 
     def at_once(self, node: Node, why: str = "") -> Tensor:
         """The values of `node` for all edges, under autograd."""
@@ -86,6 +99,8 @@ class Evaluation:
         with torch.autocast(self._edge_index.device.type, enabled=False):  # its casts are recorded
             yield reducer, messages
         self._bypass(nodes)
+        if how in ("max", "min"):
+            self._in_peaks.update(in_order(nodes, self._computed))
         if reducer.has_run_in_chunks:
             self._chunked.update(in_order(nodes, self._computed))
 
@@ -176,6 +191,10 @@ def _widest(node: Node) -> int:
     """Of the floating-point values that computing it would store for each edge."""
     made = (x for x in in_order([node]) if x.sides and x.form.is_continuous and not is_view(x.op))
     return max((x.width for x in made if x.op is not None or x.side in ENDS), default=0)
+
+
+def _has_arithmetic(node: Node) -> bool:
+    return any(x.op is not None and x.sides and not is_view(x.op) for x in in_order([node]))
 
 
 def _can_be_stored(node: Node) -> bool:

@@ -152,13 +152,19 @@ class _Lowering:
             _, seed, p, _ = node.args
             return self._emit(Instruction("mask", node.width, value=p), seed.tensor)
         name, kwargs = getattr(node.op, "__name__", "").partition(".")[0], dict(node.kwargs)
-        if name in _SAME_ELEMENTS or (name == "_to_copy" and node.dtype.is_floating_point):
+        if name == "_to_copy" and node.dtype.is_floating_point:
+            _require(node.args[0].dtype != torch.float64 or node.dtype == torch.float64)
+            return self.value_of(node.args[0])
+        if name in _SAME_ELEMENTS:
             return self.value_of(node.args[0])
         if name in _REARRANGING and [x.width for x in node.parents] == [node.width]:
             return self.value_of(node.parents[0])
         if node.dtype == torch.bool:  # large integers would not compare rightly as floats
             is_exact = all(x.dtype.is_floating_point or x.dtype == torch.bool for x in node.parents)
             _require(is_exact and name in _COMPARISONS)
+            # The kernels do not round to 16 bits, so what torch finds equal might differ here.
+            is_rounded = any(x.op and x.dtype.itemsize == 2 for x in node.parents)
+            _require(len(node.parents) < 2 or not is_rounded)
             first, *others = node.args
             if others and isinstance(others[0], (int, float)) and first.dtype != torch.bool:
                 others = [torch.tensor(others[0], dtype=first.dtype).item()]  # as torch rounds it

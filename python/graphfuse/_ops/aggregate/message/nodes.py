@@ -112,9 +112,14 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 
 
 def uncast(node: Node) -> Node:
-    """Less any casts between floating-point dtypes, such as autocast's."""
-    is_cast = node.op is aten._to_copy.default and node.dtype.is_floating_point
-    return uncast(node.args[0]) if is_cast and node.args[0].dtype.is_floating_point else node
+    """Less any casts between floating-point dtypes, such as autocast's.
+
+    A cast from float64 stays. Nothing but the user asks for one, and so its rounding is meant.
+    """
+    if node.op is not aten._to_copy.default or not node.dtype.is_floating_point:
+        return node
+    is_rounded = (before := node.args[0].dtype) == torch.float64 != node.dtype
+    return uncast(node.args[0]) if before.is_floating_point and not is_rounded else node
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def _terms(x: Node, matrix: Tensor) -> list[tuple[Node, Tensor]]:
     if parts and x.op is aten.cat.default:
         blocks = matrix.split([part.width for part in parts])
         return [term for pair in zip(parts, blocks, strict=True) for term in _terms(*pair)]
-    if _is_sum(x, aten.add.Tensor):
+    if _is_sum(x, aten.add.Tensor) and all(part.op is not aten.neg.default for part in parts):
         terms = _terms(parts[0], matrix) + _terms(parts[1], matrix)
         if all(len(part.sides) < 2 for part, _ in terms):
             return terms
@@ -112,8 +112,8 @@ def _terms(x: Node, matrix: Tensor) -> list[tuple[Node, Tensor]]:
 
 
 def _is_sum(x: Node, op: object) -> bool:
-    """Of two tensors of one shape, from different sides."""
-    is_alike = [part.shape for part in x.parents] == [x.shape] * 2
+    """Of two floating-point tensors of one shape, from different sides."""
+    is_alike = [part.shape for part in x.parents] == [x.shape] * 2 and x.dtype.is_floating_point
     return x.op is op and not x.kwargs and is_alike and len(x.sides) > 1 and x.has_edges_first
 
 
