@@ -1,8 +1,15 @@
 import pytest
+import torch_geometric.nn as pyg
+from pyg_cases import BASIC
 
 from graphfuse._ops.propagate import api as propagate
 from graphfuse._ops.spmm import api as spmm
 from graphfuse.pyg import _attention_base, _captured, _messages
+
+# PyG generates a class's `propagate` for its first instance, without the path for sparse matrices
+# if that instance has, say, a list of aggregations. Tests run in any order, so plain ones lead.
+for name, arguments in BASIC.items():
+    getattr(pyg, name)(**arguments)
 
 
 @pytest.fixture
