@@ -417,6 +417,70 @@ def test_a_kept_tensor_has_its_gradient(where, is_a_view):
     check(Own(send), call)
 
 
+@pytest.mark.parametrize("keeps_a_view", [False, True])
+def test_a_kept_message_has_its_whole_gradient(keeps_a_view):
+    def send(s, x_j, x_i, e):
+        message = x_j * x_i
+        s.log.append(message.view(-1, 4, 4) if keeps_a_view else message)
+        return message
+
+    def call(layer, data):
+        out, message = usual(layer, data), layer.log.pop()
+        return torch.autograd.grad(out.sum() + message.sin().sum(), message, create_graph=True)
+
+    check(Own(send), call)
+
+
+class Telling(pyg.MessagePassing):
+    """It gives out its gates, after a scatter has read them."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.log = where, []
+
+    def forward(self, x, edge_index, e):
+        out, gate = self.propagate(edge_index, x=x, e=e)
+        return out, self.log.pop() if self.where == "list" else vars(self).pop("gate", gate)
+
+    def message(self, x_j, e):
+        return x_j + e
+
+    def aggregate(self, inputs, index, dim_size):
+        gate = inputs.sigmoid()
+        out = scatter(gate * inputs, index, 0, dim_size)
+        if self.where == "list":
+            self.log.append(gate)
+        elif self.where == "attribute":
+            self.gate = gate
+        return out, gate if self.where == "result" else None
+
+
+@pytest.mark.parametrize("where", ["list", "attribute", "result"])
+def test_a_tensor_that_a_pass_has_bypassed_refuses_to_tell_part_of_its_gradient(where):
+    data = inputs()
+    out, gate = captured(Telling(where))(data.x, data.index, data.wide)
+    for ask in (
+        lambda: torch.autograd.grad(out.sum() + gate.sum(), gate),
+        lambda: gate.register_hook(torch.neg),
+        gate.retain_grad,
+    ):
+        with pytest.raises(RuntimeError, match="before its first use"):
+            ask()
+
+
+@pytest.mark.parametrize("where", ["list", "attribute", "result"])
+@pytest.mark.parametrize("reentrant", [None, True, False])
+def test_a_tensor_that_a_pass_has_bypassed_feeds_the_next_layer(where, reentrant):
+    def call(layer, data):
+        x, gate = layer(data.x, data.index, data.wide)
+        if reentrant is not None:
+            return checkpoint(layer, x, data.index, gate, use_reentrant=reentrant)
+        x, gate = layer(x, data.index, gate)
+        return x, gate * 2, gf.edge_softmax(gate, data.index)
+
+    check(Telling(where), call)
+
+
 def test_a_gradient_that_is_retained_within_can_be_read():
     def send(s, x_j, x_i, e):
         (state := x_j * x_i).retain_grad()

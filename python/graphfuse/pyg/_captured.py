@@ -78,7 +78,7 @@ class CapturedLayer(Extension):
         """What a layer keeps is a real tensor, through which the gradient passes."""
         if isinstance(value, Deferred):
             with compat.without_subclass_functions():
-                value = value.capture.values.real_in(value, f"the layer keeps `{name}`")
+                value = value.capture.values.given_out(value, f"the layer keeps `{name}`")
         super().__setattr__(name, value)
 
 

@@ -61,7 +61,7 @@ class Capture:
             out = function(self._deferred_ends(), **named)
             del named
             with compat.without_subclass_functions():
-                out = self.values.real_in(out, "the layer returns a value for each edge")
+                out = self.values.given_out(out, "the layer returns a value for each edge")
                 self.values.release()
             self._evaluation.report()
             return out

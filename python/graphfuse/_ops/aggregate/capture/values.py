@@ -41,6 +41,9 @@ class Values:
 
     def deferred(self, x: Any) -> Any:
         """A stand-in for a tensor that has a row for each edge, so that its ops are recorded."""
+        if isinstance(x, Deferred) and x.was_bypassed:  # an earlier layer has given it out
+            with compat.without_subclass_functions():
+                x = self.real_in(x, "")
         is_rows = isinstance(x, Tensor) and x.shape[:1] == (self._recorder.rows,)
         if not (is_rows and is_plain(x) and x.device == self._recorder.device):
             return x
@@ -55,6 +58,17 @@ class Values:
         return compat.map_leaves(
             lambda x: x.capture.values._real(x, why) if isinstance(x, Deferred) else x, value
         )
+
+    def given_out(self, value: T, why: str) -> T:
+        """As `real_in`, for the layer's caller. A tensor stays deferred if it has a `grad` to show,
+        or if a pass has bypassed it, so that it can refuse to tell only part of its gradient.
+        """
+
+        def given(x: Deferred) -> Tensor:
+            real = x.capture.values._real(x, why)
+            return x if real.retains_grad or x.was_bypassed else real
+
+        return compat.map_leaves(lambda x: given(x) if isinstance(x, Deferred) else x, value)
 
     def compute_all(self, why: str) -> None:
         for x in self._recorder.all_live():
@@ -78,10 +92,26 @@ class Values:
         """Computes what the function makes and puts aside, so that passes go through it."""
         before, out = set(self._recorder.live), function()
         with compat.without_subclass_functions():
-            returned = {id(x.root()) for x in deferred_in([out], {})}
+            returned = {x.root().number for x in deferred_in([out], {})} - before
+            if isinstance(out, Deferred) and out.number in returned and self._is_pending(out):
+                # Only letting go of the result shows whether the function has kept that too.
+                number, out = out.number, self._double_of(out)
+                out = self._recorder.live.get(number, out)
+                returned = {out.number} - {number}
             made = (x for x in self._recorder.all_live() if x.number not in before)
-            self._hand_over([x for x in made if id(x.root()) not in returned], _KEEPS)
+            self._hand_over([x for x in made if x.root().number not in returned], _KEEPS)
         return out
+
+    def _is_pending(self, x: Deferred) -> bool:
+        self.catch_up(x)
+        return x.requires_grad and x.computed is None
+
+    def _double_of(self, x: Deferred) -> Any:
+        """Another stand-in for the same values, with a history that leads to that of x."""
+        node, strides = self._recorder.node_of(x), x.stride()
+        doubling = self._dispatching_to(lambda *_: self._recorder.stand_in(node, strides))
+        with doubling, compat.without_dispatch_modes(), torch.enable_grad():
+            return x.clone()
 
     def watch(self, x: Deferred, why: str) -> None:
         """For a hook on x. An autograd.Function must now reach x's values, as all else does."""
@@ -107,12 +137,12 @@ class Values:
         self._hand_over(self._recorder.all_live(), _KEEPS)
 
     def _hand_over(self, held: list[Deferred], why: str) -> None:
-        """Each becomes a plain tensor, unless autograd holds it too, or it has a `grad` to show."""
+        """Each becomes a plain tensor, unless autograd holds it too, or `given_out` would not."""
         reals, live = [self._real(x, why) for x in held], self._recorder.live
         while held:
             x, real = held.pop(), reals.pop()  # a view goes before its base, which it holds
             node, number = x.node, x.number
-            if real.retains_grad:
+            if self.given_out(x, why) is x:
                 continue
             del live[number]  # torch swaps no tensor that has a weak reference
             try:
@@ -224,7 +254,7 @@ class Values:
         """From now on x is `real`, for its views too, and for all that was made from `node`."""
         live, node_of = self._recorder.all_live(), self._recorder.node_of
         self._evaluation.keep(node := node or node_of(x), real)
-        x.was_bypassed = node in self._evaluation.bypassed
+        x.was_bypassed = real.requires_grad and node in self._evaluation.bypassed
         for y in (views := [y for y in live if y.base is x and y.is_floating_point()]):
             self.catch_up(y)
         pairs = [(y, node_of(y)) for y in views if y.computed is None]
