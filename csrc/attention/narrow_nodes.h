@@ -65,31 +65,40 @@ class BlockOf {
   }
 
   GRAPHFUSE_INLINE void read(int64_t row, Vec<T>* columns) const {
-    const T* const from = data_ + row * stride_;
     if (width_ == 1) {
       columns[0] = get(row);
-      return;
-    }
-    if (heads_ == kLanes<T>) return transpose<true>(from, reinterpret_cast<T*>(columns), width_);
-    std::fill_n(columns, width_, Vec<T>{});
-    for (int c = 0; c < width_; ++c) {
-      T* const lanes = reinterpret_cast<T*>(columns + c);
-      for (int head = 0; head < heads_; ++head) lanes[head] = from[head * width_ + c];
+    } else if (heads_ == kLanes<T>) {
+      transpose<true>(data_ + row * stride_, reinterpret_cast<T*>(columns), width_);
+    } else {
+      read_padded(data_ + row * stride_, reinterpret_cast<T*>(columns));
     }
   }
 
   GRAPHFUSE_INLINE void write(int64_t row, const Vec<T>* columns) const {
-    T* const to = data_ + row * stride_;
-    if (width_ == 1) return set(row, columns[0]);
-    if (heads_ == kLanes<T>)
-      return transpose<false>(reinterpret_cast<const T*>(columns), to, width_);
-    for (int c = 0; c < width_; ++c) {
-      const T* const lanes = reinterpret_cast<const T*>(columns + c);
-      for (int head = 0; head < heads_; ++head) to[head * width_ + c] = lanes[head];
+    if (width_ == 1) {
+      set(row, columns[0]);
+    } else if (heads_ == kLanes<T>) {
+      transpose<false>(reinterpret_cast<const T*>(columns), data_ + row * stride_, width_);
+    } else {
+      write_padded(reinterpret_cast<const T*>(columns), data_ + row * stride_);
     }
   }
 
  private:
+  // The last block may have fewer heads than lanes, and so goes by way of a whole one.
+  __attribute__((noinline)) void read_padded(const T* from, T* columns) const {
+    T whole[kWidestNarrowHead * kLanes<T>] = {};
+    for_each_vector<T>(heads_ * width_,
+                       [&](int64_t at, auto lanes) { store(whole + at, load(from + at, lanes)); });
+    transpose<true>(whole, columns, width_);
+  }
+  __attribute__((noinline)) void write_padded(const T* columns, T* to) const {
+    T whole[kWidestNarrowHead * kLanes<T>];
+    transpose<false>(columns, whole, width_);
+    for_each_vector<T>(heads_ * width_,
+                       [&](int64_t at, auto lanes) { store(to + at, load(whole + at), lanes); });
+  }
+
   T* data_;
   int64_t stride_;
   int width_, heads_;
