@@ -114,7 +114,9 @@ def test_cost_of_an_option(harness, graph, name, option):
     problem.compare(ours, [rival], note, check=check)
 
 
-@cases("graph name heads", *(("physics", name, h) for name in ("gat", "gatv2") for h in (16, 64)))
+@cases(
+    "graph name heads", *(("physics", name, h) for name in ("gat", "gatv2") for h in (8, 16, 64))
+)
 def test_many_heads(harness, graph, name, heads):
     problem = Problem(harness, graph, name)
     many, one = (problem.draw(64 // count, count) for count in (heads, 1))

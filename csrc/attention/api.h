@@ -14,7 +14,7 @@ struct Layout;
 
 enum class AttentionKind : int64_t { kGat, kGatv2, kDot };
 
-constexpr int kWidestNarrowHead = 4;
+constexpr int kWidestNarrowHead = 8;
 
 struct AttentionInputs {
   void *value, *source, *target, *att, *edge_attr, *edge_proj;

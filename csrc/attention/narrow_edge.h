@@ -9,17 +9,32 @@
 
 namespace graphfuse::GRAPHFUSE_ISA::narrow_heads {
 
-// Sets the columns of an edge's term.
+// Sets the columns of each edge's term.
 template <class T>
-__attribute__((noinline)) void read_term(const Block<T>& block, int64_t id, Vec<T>* term) {
-  if (!block.features) return block.x.edge_attr.read(id, term);
-  const T* const attr = static_cast<const T*>(block.attention.inputs.edge_attr);
-  for (int c = 0; c < block.score_width; ++c) {
-    Vec<T> sum{};
-    for (int64_t f = 0; f < block.features; ++f)
-      sum = mul_add(splat(attr[id * block.features + f]), block.proj[f][c], sum);
-    term[c] = sum;
+void read_terms(const Block<T>& block, const Batch& batch, Vec<T>* __restrict terms) {
+  if (!block.features) {
+    for (int edge = 0; edge < batch.size; ++edge)
+      block.x.edge_attr.read(batch.edge_ids[edge], terms + edge * block.score_width);
+    return;
   }
+  const int64_t features = block.features;
+  for (int edge = 0; edge < batch.size; ++edge)
+    prefetch(block.features_of(batch.edge_ids[edge]), features * sizeof(T));
+  with_vector_count<kWidestNarrowHead>(block.score_width, [&](auto count) {
+    constexpr int kWidth = count();
+    const Vec<T>* const proj = block.proj[0];
+    for (int edge = 0; edge < batch.size; ++edge) {
+      const T* const attr = block.features_of(batch.edge_ids[edge]);
+      Vec<T> sums[kWidth] = {};
+      for (int64_t f = 0; f < features; ++f) {
+        GRAPHFUSE_UNROLL
+        for (int c = 0; c < kWidth; ++c)
+          sums[c] = mul_add(splat(attr[f]), proj[f * kWidth + c], sums[c]);
+      }
+      GRAPHFUSE_UNROLL
+      for (int c = 0; c < kWidth; ++c) terms[edge * kWidth + c] = sums[c];
+    }
+  });
 }
 
 // What only some calls have for each edge. A loop of its own finds it, so that the hot loops make
@@ -34,8 +49,7 @@ class Extras {
 
   __attribute__((noinline)) void find(const Batch& batch) {
     const Attention& all = block_.attention;
-    for (int edge = 0; block_.x.edge_attr && edge < batch.size; ++edge)
-      read_term(block_, batch.edge_ids[edge], terms[edge]);
+    if (block_.x.edge_attr) read_terms(block_, batch, terms[0]);
     if (all.edge_seed) {
       const Mask<T> mask(*all.edge_seed, all.edge_dropout);
       for (int edge = 0; edge < batch.size; ++edge)

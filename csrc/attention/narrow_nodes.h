@@ -176,6 +176,10 @@ struct Block {
     d.target.set(node, dot(g, kept));
   }
 
+  GRAPHFUSE_INLINE const T* features_of(int64_t edge_id) const {
+    return static_cast<const T*>(attention.inputs.edge_attr) + edge_id * features;
+  }
+
   GRAPHFUSE_INLINE V dot(const V* a, const V* b) const {
     V sum{};
     for (int c = 0; c < width; ++c) sum = mul_add(a[c], b[c], sum);

@@ -224,11 +224,12 @@ class ByTarget : public Backward<T> {
   void add(const Batch& batch) {
     const int width = block_.score_width;
     const int64_t parameter_rows = count_parameter_rows(block_);
-    parameters_.clear(0, parameter_rows);
     extras_.find(batch);
     with_shape(block_.kind, block_.width, [&](auto shape) { add_edges<decltype(shape)>(batch); });
-    for (int i = 0; (block_.d.edge_attr || block_.d.edge_proj) && i < batch.size; ++i)
-      pass_on_term(batch.edge_ids[i], extras_.terms[i]);
+    with_vector_count<kWidestNarrowHead>(width, [&](auto count) {
+      if (block_.d.edge_proj) pass_to_proj<count()>(batch);
+      if (block_.d.edge_attr) pass_to_attr<count()>(batch);
+    });
     const int64_t count = parameter_rows * width * kLanes<T>;
     add_to(pass_.tile_sums + batch.tile * count, reinterpret_cast<T*>(parameters_[0]), count);
   }
@@ -263,18 +264,36 @@ class ByTarget : public Backward<T> {
     for (int c = 0; c < kWidth; ++c) parameters_[0][c] = in_att[c];
   }
 
-  void pass_on_term(int64_t id, const V* in_term) const {
-    if (!block_.features) return block_.d.edge_attr.write(id, in_term);
-    const T* const attr = static_cast<const T*>(block_.attention.inputs.edge_attr);
-    T* const d_attr = static_cast<T*>(block_.attention.gradients.edge_attr);
-    for (int64_t f = 0, at = id * block_.features; f < block_.features; ++f, ++at) {
-      V in_feature{};
-      for (int c = 0; c < block_.score_width; ++c) {
-        if (block_.d.edge_proj) parameters_[1 + f][c] += in_term[c] * attr[at];
-        in_feature = mul_add(in_term[c], block_.proj[f][c], in_feature);
+  template <int kWidth>
+  void pass_to_proj(const Batch& batch) const {
+    const V* const in_terms = extras_.terms[0];
+    for (int64_t f = 0; f < block_.features; ++f) {
+      V sums[kWidth] = {};
+      for (int i = 0; i < batch.size; ++i) {
+        const V feature = splat(block_.features_of(batch.edge_ids[i])[f]);
+        GRAPHFUSE_UNROLL
+        for (int c = 0; c < kWidth; ++c)
+          sums[c] = mul_add(in_terms[i * kWidth + c], feature, sums[c]);
       }
-      // All blocks share the features.
-      if (d_attr) d_attr[at] = sum_lanes(in_feature) + (block_.first_head ? d_attr[at] : 0);
+      GRAPHFUSE_UNROLL
+      for (int c = 0; c < kWidth; ++c) parameters_[1 + f][c] = sums[c];
+    }
+  }
+
+  template <int kWidth>
+  void pass_to_attr(const Batch& batch) const {
+    T* const d_attr = static_cast<T*>(block_.attention.gradients.edge_attr);
+    for (int i = 0; i < batch.size; ++i) {
+      const V* const in_term = extras_.terms[i];
+      const int64_t id = batch.edge_ids[i];
+      if (!block_.features) block_.d.edge_attr.write(id, in_term);
+      for (int64_t f = 0, at = id * block_.features; f < block_.features; ++f, ++at) {
+        V in_feature{};
+        for (int c = 0; c < kWidth; ++c)
+          in_feature = mul_add(in_term[c], block_.proj[f][c], in_feature);
+        // All blocks share the features.
+        d_attr[at] = sum_lanes(in_feature) + (block_.first_head ? d_attr[at] : 0);
+      }
     }
   }
 

@@ -51,6 +51,10 @@ def test_every_tail(isa, kind):
         (19, 3, "raw", torch.float64),
         (16, 4, None, torch.float32),
         (21, 2, 5, torch.float32),
+        (8, 8, 3, torch.float32),
+        (5, 7, "raw", torch.float64),
+        (17, 6, None, torch.float32),
+        (6, 5, 2, torch.float64),
     ],
     ids=str,
 )

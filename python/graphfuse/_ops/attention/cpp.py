@@ -18,7 +18,7 @@ _forward, _by_source, _by_target = (
 _SEGMENT = 8  # edges per row and block that repay the steps that each such segment takes
 _LEAST_ROWS = 256
 _LAST_LEVEL_BYTES = 32 << 20
-_WIDEST_NARROW_HEAD = 4  # as in csrc/attention/api.h
+_WIDEST_NARROW_HEAD = 8  # as in csrc/attention/api.h
 
 
 class _Attention(ctypes.Structure):
@@ -43,8 +43,11 @@ def block_rows(size: Size, num_edges: int, row_bytes: int) -> int:
 
 
 def is_narrow(heads: int, width: int) -> bool:
-    """Whether the lanes of a vector should be heads, and not one head's columns."""
-    return width <= _WIDEST_NARROW_HEAD and heads >= 4 * width
+    """Whether the lanes of a vector should be heads, and not one head's columns.
+
+    Each pass then serves many heads. With fewer than these, the idle lanes cost as much.
+    """
+    return width <= _WIDEST_NARROW_HEAD and heads >= (4 if width <= 4 else 5)
 
 
 def _run(
