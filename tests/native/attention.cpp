@@ -13,7 +13,7 @@ using Kind = AttentionKind;
 enum Input { kValue, kSource, kTarget, kAtt, kAttr, kProj, kInputs };
 using Inputs = std::array<Values, kInputs>;
 
-constexpr int64_t kHeads = 2, kFeatures = 3, kSources = 40;
+constexpr int64_t kFeatures = 3, kSources = 40;
 constexpr double kFactor = 0.25;
 
 // `scores` is [edges, heads].
@@ -52,10 +52,12 @@ class Problem {
       : context_(context),
         kind_(kind),
         has_extras_(has_extras),
+        // Over 8 narrow heads reach AVX-512. 17 fill a block, and leave one for the next.
+        heads_(context.width <= kWidestNarrowHead && draw_below(4) == 0 ? 17 : 2),
         score_width_(kind == Kind::kGat ? 1 : context.width),
         edges_(context.rows, kSources, num_edges) {
-    const int64_t per_score = kHeads * score_width_;
-    x_ = {draw(kSources * kHeads * context.width),
+    const int64_t per_score = heads_ * score_width_;
+    x_ = {draw(kSources * heads_ * context.width),
           draw(kind == Kind::kGatv2 ? 0 : kSources * per_score),
           draw(context.rows * per_score, -4, 4),
           draw(kind == Kind::kGatv2 ? per_score : 0, -2, 2),
@@ -83,13 +85,13 @@ class Problem {
       d.emplace_back(dtype, values.size());
     }
     Array out(dtype, grad.size()), kept(dtype, grad.size()), tilt(dtype, has_tilt * grad.size());
-    Array stats(dtype, context_.rows * kHeads * 2), incoming(dtype, grad);
+    Array stats(dtype, context_.rows * heads_ * 2), incoming(dtype, grad);
     const auto all = [&](std::vector<Array>& a) -> AttentionInputs {  // an empty one has no address
       return {a[kValue].data(), a[kSource].data(), a[kTarget].data(),
               a[kAtt].data(),   a[kAttr].data(),   a[kProj].data()};
     };
     Attention attention{};
-    attention.kind = kind_, attention.heads = kHeads, attention.factor = kFactor;
+    attention.kind = kind_, attention.heads = heads_, attention.factor = kFactor;
     attention.edge_features = has_extras_ * kFeatures, attention.streams = true;
     attention.is_narrow = context_.width <= kWidestNarrowHead && draw_below(2);
     attention.dropout = kP, attention.seed = has_extras_ ? &kSeed : nullptr;
@@ -114,20 +116,20 @@ class Problem {
 
  private:
   Values plain(const Inputs& x) const {
-    const int64_t width = context_.width, count = edges_.size * kHeads;
+    const int64_t width = context_.width, count = edges_.size * heads_;
     // `i` counts the pairs of an edge and a head.
     const auto term = [&](int64_t i, int64_t c) {
       double sum = 0;
       for (int64_t f = 0; f < kFeatures * has_extras_; ++f) {
-        sum += x[kAttr][i / kHeads * kFeatures + f] *
-               x[kProj][(f * kHeads + i % kHeads) * score_width_ + c];
+        sum += x[kAttr][i / heads_ * kFeatures + f] *
+               x[kProj][(f * heads_ + i % heads_) * score_width_ + c];
       }
       return sum;
     };
-    const auto source = [&](int64_t i) { return edges_.columns[i / kHeads] * kHeads + i % kHeads; };
-    const auto target = [&](int64_t i) { return edges_.rows[i / kHeads] * kHeads + i % kHeads; };
+    const auto source = [&](int64_t i) { return edges_.columns[i / heads_] * heads_ + i % heads_; };
+    const auto target = [&](int64_t i) { return edges_.rows[i / heads_] * heads_ + i % heads_; };
 
-    Values scores(count), out(context_.rows * kHeads * width);
+    Values scores(count), out(context_.rows * heads_ * width);
     for (int64_t i = 0; i < count; ++i) {
       for (int64_t c = 0; c < score_width_; ++c) {
         const Values& keys = x[kind_ == Kind::kGatv2 ? kValue : kSource];
@@ -136,10 +138,10 @@ class Problem {
         const double leaky = std::max(key + query, kFactor * (key + query));
         scores[i] += kind_ == Kind::kDot   ? kFactor * key * query
                      : kind_ == Kind::kGat ? leaky
-                                           : leaky * x[kAtt][i % kHeads * width + c];
+                                           : leaky * x[kAtt][i % heads_ * width + c];
       }
     }
-    const Values p = plain_softmax(edges_, context_.rows, kHeads, scores);
+    const Values p = plain_softmax(edges_, context_.rows, heads_, scores);
     for (int64_t i = 0; i < count; ++i) {
       const double weight = p[i] * (has_extras_ ? plain_factor(i) : 1);
       for (int64_t c = 0; c < width; ++c) {
@@ -153,7 +155,7 @@ class Problem {
   Context context_;
   Kind kind_;
   bool has_extras_;
-  int64_t score_width_;
+  int64_t heads_, score_width_;
   Edges edges_;
   Inputs x_;
   Layout *layout_ = nullptr, *transpose_ = nullptr;

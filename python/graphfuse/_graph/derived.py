@@ -34,9 +34,10 @@ def with_new_loops(x: Tensor, edges: Edges) -> Looped:
         return looped_structure(structure)
     assert edges.size is not None
     pairs, count = edges.pairs, torch.sym_min(*edges.size)
-    kept = (pairs[0] != pairs[1]).nonzero()[:, 0]
+    kept = torch.ne(*pairs.unbind()).nonzero().squeeze(1)
     loops = torch.arange(count, dtype=pairs.dtype, device=pairs.device).expand(2, -1)
-    return Looped(Edges(torch.cat([pairs[:, kept], loops], 1), None, edges.size), kept, count)
+    pairs = torch.cat([pairs.index_select(1, kept), loops], 1)
+    return Looped(Edges(pairs, None, edges.size), kept, count)
 
 
 def looped_structure(structure: Structure) -> Looped:

@@ -61,13 +61,13 @@ class GATConv(OverloadedWithSize, _Scoring, pyg.GATConv):
         residual, lin = self._residual(target), self.lin
         value = self._by_head((self.lin_src if lin is None else lin)(source))
         if lin is not None and isinstance(x, Tensor):
-            scores = _both_scores(lin, x, value, torch.cat([self.att_src, self.att_dst])).unbind()
+            scores = _both_scores(lin, x, value, self.att_src, self.att_dst)
         elif target is None:
-            own = _scores(value, self.att_src)[0]
+            own = _scores(value, self.att_src)
             scores = own, own.new_zeros(count_targets(source, edge_index, size), self.heads)
         else:
             target = self._by_head((self.lin_dst if lin is None else lin)(target))
-            scores = _scores(value, self.att_src)[0], _scores(target, self.att_dst)[0]
+            scores = _scores(value, self.att_src), _scores(target, self.att_dst)
         nodes = Inputs(value.to(scores[0].dtype), scores[0], scores[1], None, None, None)
         return self._finish(*self._attend(nodes, edge_index, attr, wanted), residual)
 
@@ -149,18 +149,24 @@ class TransformerConv(Overloaded, AttendingLayer, pyg.TransformerConv):
         return None
 
 
-def _both_scores(lin: pyg.Linear, x: Tensor, value: Tensor, att: Tensor) -> Tensor:
+def _both_scores(lin: pyg.Linear, x: Tensor, value: Tensor, *atts: Tensor) -> tuple[Tensor, ...]:
     """`_scores` of value = lin(x). One plain product with x is quicker than one for each head."""
-    is_large = x.is_cpu and is_eager(x) and value.numel() >= max(_LEAST_VALUES, x.numel())
-    if not (is_large and x.element_size() > 2 and all_commute([lin], x, att.dtype)):
-        return _scores(value, att)
+    is_large = _is_large(value) and value.numel() >= x.numel()
+    if not (is_large and x.element_size() > 2 and all_commute([lin], x, atts[0].dtype)):
+        return tuple([_scores(value, att) for att in atts])
+    att = torch.cat(atts)
     weight = (att[..., None] * lin.weight.view(*att.shape[1:], -1)).sum(2)
-    return (x @ weight.flatten(0, 1).t()).view(-1, *att.shape[:2]).transpose(0, 1)
+    return (x @ weight.flatten(0, 1).t()).view(-1, *att.shape[:2]).unbind(1)
 
 
 def _scores(x: Tensor, att: Tensor) -> Tensor:
-    """[K, N, H]: the products of x, [N, H, C], with each of K vectors for a head, [K, H, C]."""
-    if x.is_cpu and x.dtype == att.dtype:
-        return torch.bmm(att.transpose(0, 1), x.permute(1, 2, 0)).permute(1, 2, 0)
+    """[N, H]: the products of x, [N, H, C], with a vector for each head, [1, H, C]."""
+    # In 16 bits the two ways round differently, so there the size must not choose.
+    if x.is_cpu and x.dtype == att.dtype and (x.element_size() == 2 or _is_large(x)):
+        return torch.bmm(att.transpose(0, 1), x.permute(1, 2, 0))[:, 0].t()
     # Autocast or TF32 would round a matmul's scores, and a GPU's is slow with so small a result.
-    return (x * att[:, None]).sum(-1)
+    return (x * att).sum(-1)
+
+
+def _is_large(x: Tensor) -> bool:
+    return x.is_cpu and is_eager(x) and x.numel() >= _LEAST_VALUES
