@@ -283,6 +283,8 @@ class ByTarget : public Backward<T> {
   template <int kWidth>
   void pass_to_attr(const Batch& batch) const {
     T* const d_attr = static_cast<T*>(block_.attention.gradients.edge_attr);
+    const auto is_a_head =
+        first_lanes<V>(std::min<int64_t>(kLanes<T>, block_.attention.heads - block_.first_head));
     for (int i = 0; i < batch.size; ++i) {
       const V* const in_term = extras_.terms[i];
       const int64_t id = batch.edge_ids[i];
@@ -291,8 +293,8 @@ class ByTarget : public Backward<T> {
         V in_feature{};
         for (int c = 0; c < kWidth; ++c)
           in_feature = mul_add(in_term[c], block_.proj[f][c], in_feature);
-        // All blocks share the features.
-        d_attr[at] = sum_lanes(in_feature) + (block_.first_head ? d_attr[at] : 0);
+        // All blocks share the features. An idle lane is NaN where a feature is infinite.
+        d_attr[at] = sum_lanes(is_a_head ? in_feature : V{}) + (block_.first_head ? d_attr[at] : 0);
       }
     }
   }

@@ -3,7 +3,8 @@
 Functions that take an ``edge_index`` read it as a simple undirected graph: direction, duplicates
 and self loops are ignored. Sums over features are taken in float64, on the CPU if the device has
 none, and nothing is differentiable. Labels are read as ``graphfuse train`` reads them: classes may
-be ``[N, 1]`` or one-hot, and a NaN or a negative class is no label.
+be ``[N, 1]`` or one-hot, and a NaN, an empty one-hot row or a negative class is no label. Negative
+labels that may be classes, such as -1 beside 1, are refused.
 """
 
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ __all__ = [
     "smoothness_ratios",
     "smoothness_score",
 ]
+
+_NO_LABEL = -100  # as in torch's losses
 
 
 class Smoothness(NamedTuple):
@@ -104,6 +107,7 @@ def intra_class_rate(y: Tensor, edge_index: Tensor) -> Tensor:
     y = _classes(y)
     if y.dim() != 1:
         raise ValueError(f"y must hold one class per node, got shape {tuple(y.shape)}")
+    _check_negatives(y, 2)
     pairs = _pairs(edge_index, len(y))
     pairs = pairs[:, (y >= 0)[pairs].all(0)]
     alike = pairs[:, y[pairs[0]] == y[pairs[1]]]
@@ -115,7 +119,7 @@ def accuracy(logits: Tensor, y: Tensor) -> float:
 
     Args:
         logits: [N, classes], or [N, tasks].
-        y: [N] classes, or [N, tasks] of 0 and 1. Rows that are all one-hot are classes.
+        y: [N] classes, or [N, tasks] of 0 and 1. Rows with at most a single 1 are classes.
 
     >>> metrics.accuracy(torch.eye(2), torch.tensor([0, 0]))
     0.5
@@ -217,6 +221,7 @@ class _Answers(NamedTuple):
             y = y.reshape(nodes, 1)
             if y.is_floating_point() and len(strays := y[y.frac().abs() > 0]):
                 raise ValueError(f"labels must be classes, but one is {strays[0].item():g}")
+            _check_negatives(y, columns)
             if (y >= columns).any():
                 raise ValueError(
                     f"y has a class above {columns - 1}, the last column of logits; for one "
@@ -259,9 +264,20 @@ def _classes(y: Tensor) -> Tensor:
     if y.shape[1] == 1:
         return y[:, 0]
     is_one_hot = _is_binary(y).all(1) & (y.sum(1) == 1)
-    if not (is_one_hot | y.isnan().all(1)).all():
+    is_empty = (y == 0).all(1) | ~(y >= 0).any(1)
+    if not (is_one_hot | is_empty).all() or (y == 0).all():
         return y
-    return (y == 1).long().argmax(1).where(is_one_hot, -1)
+    return (y == 1).long().argmax(1).where(is_one_hot, _NO_LABEL)
+
+
+def _check_negatives(y: Tensor, num_classes: int) -> None:
+    values = y[y == y].unique().tolist()
+    fill_the_classes = values in ([-1, 1], [-1, 0, 1]) and len(values) == num_classes
+    if fill_the_classes or sum(value < 0 for value in values) > 1:
+        raise ValueError(
+            f"the label {values[0]:g} may be a class, or stand for none; count the classes from 0, "
+            f"and write NaN or {_NO_LABEL} for none"
+        )
 
 
 def _groups(key: Tensor, answers: _Answers, members: Sequence[Tensor]) -> list[Group]:

@@ -322,3 +322,24 @@ def test_the_rows_do_not_depend_on_an_earlier_call():
     edges = torch.tensor([[0, 1, 2], [1, 2, 0]])
     gf.spmm(edges, torch.ones(10, 1))
     assert gf.aggregate(edges, lambda j, i, e: e, edge=torch.ones(3, 1)).shape == (3, 1)
+
+
+def test_a_target_without_edges_passes_no_gradient_to_the_last_linear_map(device):
+    edges, x = random_edges(9, 50).to(device), torch.randn(10, 4, device=device)
+    lin, gradients = torch.nn.Linear(4, 4).to(device), []
+    for api in (gf, gf.reference):
+        out = api.aggregate(edges, lambda a, b, e: lin(a * b), source=x, target=x)
+        loss = (out / edges[1].bincount(minlength=10)[:, None])[:9].nan_to_num().sum()
+        gradients.append(torch.autograd.grad(loss, [*lin.parameters()]))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("clamp", [torch.clamp_min, torch.clamp_max])
+def test_a_nan_in_the_bound_of_a_clamp_spreads(device, clamp):
+    edges, x = random_edges(9, 50).to(device), torch.randn(9, 4, device=device)
+    ours, theirs = (
+        api.aggregate(edges, lambda a, b, e: clamp(a, b.log()), source=x, target=x)
+        for api in (gf, gf.reference)
+    )
+    assert theirs.isnan().any()
+    torch.testing.assert_close(ours, theirs, equal_nan=True)

@@ -25,6 +25,8 @@ NOT_OF_ONE_EDGE = {
     "rand": lambda x: x * torch.rand(len(x), 1),
     "arange": lambda x: x * torch.arange(len(x))[:, None],
     "div": lambda x: x / math.sqrt(len(x)),
+    "sub": lambda x: x * (X[0] - math.sqrt(len(x))),
+    "lift_fresh": lambda x: x / torch.tensor(len(x)).sqrt(),
     "mm": lambda x: x @ x.t(),
 }
 
@@ -101,3 +103,29 @@ def test_torch_func_is_sent_to_the_reference():
 def test_an_edit_that_could_not_be_recorded_is_not_ignored(edit):
     with pytest.raises(NotImplementedError, match="hook a gradient nor assign"):
         gf.aggregate(EDGES, lambda x, *_: (edit(x), x)[1], source=X)
+
+
+def test_torchscript_is_right_in_every_call_or_refused():
+    def swish(x):
+        return x * torch.sigmoid(x)
+
+    def gradient(function):
+        out = gf.aggregate(EDGES, lambda a, b, e: a + function(a - b), source=X, target=X)
+        return torch.autograd.grad(out.sum(), X)
+
+    scripted = torch.jit.script(swish)
+    for _ in range(4):
+        torch.testing.assert_close(gradient(scripted), gradient(swish))
+    warm = torch.jit.script(torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sigmoid()))
+    for _ in range(4):
+        warm(X * 1).sum().backward()
+    with pytest.raises(NotImplementedError, match="TorchScript"):
+        gradient(warm)
+
+
+def test_a_number_that_is_drawn_once_for_a_call_is_not_refused():
+    def message(x_j, x_i, e):
+        return x_j * (X[0] * 0 + torch.tensor(float(next(counter))))
+
+    counter = iter(range(1, 10))
+    torch.testing.assert_close(gf.aggregate(EDGES, message, source=X), gf.spmm(EDGES, X))

@@ -203,3 +203,16 @@ def test_a_nan_in_a_row_that_no_edge_reads_reaches_no_other_gradient(device, kin
         out = getattr(gf, kind)(*(x.requires_grad_() for x in inputs), edges)
         results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize(("heads", "width"), [(3, 4), (5, 8), (12, 4)])
+def test_an_edge_feature_of_minus_infinity_masks_its_edge(device, heads, width):
+    edges, gradients = block().to(device), []
+    shapes = (S, heads, width), (S, heads), (T, heads), (E, 2), (2, heads)
+    *nodes, attr, proj = (torch.rand(shape, device=device).double() + 0.1 for shape in shapes)
+    attr[0, 0] = -torch.inf
+    for api in (gf, gf.reference):
+        out = api.gat(*nodes, edges, edge_attr=attr.requires_grad_(), edge_proj=proj)
+        gradients += torch.autograd.grad(out.square().sum(), attr)
+    assert gradients[0].isfinite().all()
+    torch.testing.assert_close(*gradients)

@@ -75,3 +75,14 @@ def test_no_edges(api):
 def test_refusals(api, score, graph, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         api.edge_softmax(score, graph, **options)
+
+
+@each_api
+def test_weights_are_refused_unless_they_are_the_scores(api):
+    edges, scores = torch.tensor([[0, 1], [2, 2]]), torch.tensor([1.0, 0.0])
+    with pytest.raises(ValueError, match="has weights"):
+        api.edge_softmax(torch.zeros(2), gf.Graph(edges, scores))
+    matrix = torch.sparse_coo_tensor(
+        edges.flip(0), scores, (3, 3), check_invariants=True
+    ).coalesce()
+    assert_close(api.edge_softmax(matrix.values(), matrix), scores.softmax(0))

@@ -95,6 +95,19 @@ def test_the_whole_graph_on_every_rank_is_refused(pool):
     pool.run(3, run_whole_graph_on_every_rank)
 
 
+def run_batch(group):
+    from torch_geometric.data import Batch, Data  # slow to import, and needed only here
+
+    batch = Batch.from_data_list([Data(edge_index=RING, num_nodes=9)] * 2)
+    with pytest.raises(ValueError, match="a batch of several"):
+        ShardedGraph(batch if group.rank() == 0 else RING)
+    assert_still_in_step(build())
+
+
+def test_a_batch_of_graphs_is_refused(pool):
+    pool.run(3, run_batch)
+
+
 def run_stray_id(group):
     """Rank 0 has every edge but the one with the largest id."""
     far = torch.tensor([[group.rank()], [50]])

@@ -47,3 +47,10 @@ def _propagate_in_a_process(_, x, graph, expected):
 def test_a_graph_reaches_a_spawned_process(x):
     graph = gf.Graph(random_edges(N, E), torch.rand(E) + 0.5, num_nodes=N)
     torch.multiprocessing.spawn(_propagate_in_a_process, (x, graph, gf.propagate(x, graph)))
+
+
+def test_a_shallow_copy_keeps_the_history_of_the_weights(x):
+    logits = torch.randn(E, dtype=x.dtype, requires_grad=True)
+    graph = gf.Graph(random_edges(N, E), num_nodes=N).with_weights(logits.sigmoid())
+    outs = [gf.spmm(one, x).sum() for one in (graph, copy.copy(graph))]
+    assert_close(*(torch.autograd.grad(out, logits, retain_graph=True)[0] for out in outs))

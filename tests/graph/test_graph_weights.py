@@ -149,3 +149,20 @@ def test_a_frozen_parameter_in_a_data_is_held():
     )
     weight.data.fill_(5)
     assert gf.spmm(graph, torch.ones(1, 1)) == 5
+
+
+def test_a_trace_on_weights_of_one_heeds_later_weights(x):
+    def run(x, edges, weight):
+        return gf.propagate(x, gf.Graph(edges, weight, num_nodes=N))
+
+    edges, weight = random_edges(N, E), torch.rand(E, dtype=x.dtype)
+    traced = torch.jit.trace(run, (x, edges, torch.ones_like(weight)))
+    assert_close(traced(x, edges, weight), run(x, edges, weight))
+
+
+def test_a_trace_refuses_to_freeze_the_count_of_nodes(x):
+    def run(x, edges):
+        return gf.propagate(x, gf.Graph(edges, num_nodes=x.shape[0]))
+
+    with pytest.raises(RuntimeError, match="would freeze num_nodes"):
+        torch.jit.trace(run, (x, random_edges(N, E)))

@@ -89,3 +89,20 @@ def test_a_checkpoint_counts_each_batch_once(reentrant):
         plain(x)
         checkpoint(lambda x: wrapped(x).square(), x, use_reentrant=reentrant).sum().backward()
     torch.testing.assert_close(wrapped.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_compiled_norm_in_a_checkpoint_counts_each_batch_once(reentrant):
+    torch.compiler.reset()
+    ours, plain = (gf.FusedResNorm(track_running_stats=True).double() for _ in range(2))
+    compiled = torch.compile(ours, backend="aot_eager")
+    for scale in (1, 10):
+        plain(x := (scale * sample()).requires_grad_())
+        checkpoint(lambda x: compiled(x).square().sum(), x, use_reentrant=reentrant).backward()
+    assert ours.num_batches_tracked == 2
+    assert_close(running(ours), running(plain))
+
+
+def test_a_norm_with_running_statistics_is_traced_in_training():
+    norm, x = gf.FusedResNorm(track_running_stats=True).double(), sample()
+    assert_close(torch.jit.trace(norm, sample(), check_trace=False)(x), gf.resnorm(x))

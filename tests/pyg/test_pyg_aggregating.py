@@ -154,3 +154,10 @@ def test_selective_checkpointing_may_keep_any_product(name):
 def test_an_empty_batch(name):
     x = sample(0, N, D)
     check_calls(*pair(name), lambda layer: layer(x, edges()), [x])
+
+
+@pytest.mark.parametrize("name", ["SAGEConv", "GraphConv"])
+def test_a_nan_in_a_source_that_no_edge_reads_reaches_no_gradient(name):
+    source = torch.cat([sample(N, D).detach(), torch.full((1, D), torch.nan)])
+    layers, target = pair(name, out_channels=2), sample(N, D)
+    check_calls(*layers, lambda layer: layer((source, target), edges()), [target])

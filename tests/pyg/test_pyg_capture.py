@@ -133,3 +133,17 @@ def test_a_layer_exports_with_unbounded_sizes(name):
     program = torch.export.export(ours, (x, edges()), dynamic_shapes=sizes, strict=False)
     smaller = x[:9], edges()[:, :30] % 9
     assert_close(program.module()(*smaller), theirs(*smaller))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("aggr", ["max", "min"])
+def test_onnx_of_an_extreme(aggr, dynamo, tmp_path):
+    runtime, path = pytest.importorskip("onnxruntime"), str(tmp_path / "model.onnx")
+    (ours, theirs), x = pair("SAGEConv", torch.float32, aggr=aggr), torch.randn(N, D)
+    options = {"input_names": ["x", "edge_index"], "opset_version": 18, "dynamo": dynamo}
+    axes = None if dynamo else {"x": {0: "n"}, "edge_index": {1: "e"}}
+    torch.onnx.export(ours.eval(), (x, edges()), path, dynamic_axes=axes, **options)
+    x, index = (x, edges().flip(0)) if dynamo else (torch.randn(2 * N, D), 2 * edges()[:, :40])
+    (out,) = runtime.InferenceSession(path).run(None, {"x": x.numpy(), "edge_index": index.numpy()})
+    assert_close(torch.from_numpy(out), theirs(x, index))

@@ -17,6 +17,7 @@ from pyg_cases import (
     D,
     N,
     call,
+    check_calls,
     check_same,
     edges,
     in_format,
@@ -378,3 +379,30 @@ def test_weights_beside_a_matrix_are_ignored_as_in_pyg(name, form):
     (ours, theirs), index = pair(name), edges()
     arguments = sample(), *in_format(form, index, None), weights(index)
     assert_close(call(ours, *arguments), call(theirs, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in ("APPNP", "LGConv", "SGConv")),
+        ("GINConv", {"aggr": "max", "nn": torch.nn.Linear(D, D)}),
+        ("SAGEConv", {"aggr": "max", "root_weight": False, "out_channels": D}),
+    ],
+)
+def test_the_input_may_take_the_result_in_place(name, options):
+    def residual(layer):
+        h = x + 0
+        return h.add_(call(layer, h, index, weight))
+
+    index, options = edges(), options | ({"out_channels": D} if name == "SGConv" else {})
+    x = torch.randn(N, D, dtype=torch.float64, requires_grad=True)
+    weight = torch.rand(index.shape[1], dtype=torch.float64, requires_grad=True)
+    check_calls(*pair(name, **options), residual, [x, weight] if name in NORMALIZING else [x])
+
+
+def test_a_scripted_layer_keeps_no_graph():
+    (ours, theirs), x = pair("GCNConv", cached=True), torch.randn(N, D, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="runs unfused"):
+        scripted = torch.jit.script(ours)
+    scripted(x, edges())
+    assert_close(scripted(x, edges(1)), theirs(x, edges(1)))

@@ -461,6 +461,8 @@ def test_a_tensor_that_a_pass_has_bypassed_refuses_to_tell_part_of_its_gradient(
     out, gate = captured(Telling(where))(data.x, data.index, data.wide)
     for ask in (
         lambda: torch.autograd.grad(out.sum() + gate.sum(), gate),
+        lambda: torch.autograd.grad(out.sum() + gate.sum(), gate.cpu()),
+        lambda: (out.sum() + gate.sum()).backward(inputs=[gate]) or gate.grad,
         lambda: gate.register_hook(torch.neg),
         gate.retain_grad,
     ):
@@ -476,7 +478,8 @@ def test_a_tensor_that_a_pass_has_bypassed_feeds_the_next_layer(where, reentrant
         if reentrant is not None:
             return checkpoint(layer, x, data.index, gate, use_reentrant=reentrant)
         x, gate = layer(x, data.index, gate)
-        return x, gate * 2, gf.edge_softmax(gate, data.index)
+        summed = gf.aggregate(data.index, lambda x_j, x_i, e: x_j * e, source=x, edge=gate)
+        return summed, gate * 2, gf.edge_softmax(gate, data.index)
 
     check(Telling(where), call)
 

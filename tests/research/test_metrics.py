@@ -166,3 +166,22 @@ X, Y, EDGE = torch.eye(3), torch.arange(3), torch.tensor([[0], [1]])
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("empty", [0, -1, math.nan])
+def test_a_one_hot_row_without_a_class_has_no_label(empty):
+    y = torch.eye(4).repeat(2, 1)
+    logits = torch.cat([y[:2], y[2:].roll(1, 1)])
+    y[-2:] = empty
+    assert metrics.accuracy(logits, y) == pytest.approx(2 / 6)
+
+
+@pytest.mark.parametrize(("y", "classes"), [([-1, -1, 1], 2), ([-1, 0, 1], 3), ([-2, -1, 0], 3)])
+def test_a_negative_label_that_may_be_a_class_is_refused(y, classes):
+    with pytest.raises(ValueError, match="may be a class, or stand for none"):
+        metrics.accuracy(torch.randn(3, classes), torch.tensor(y))
+
+
+def test_classes_of_minus_one_and_one_have_no_intra_class_rate():
+    with pytest.raises(ValueError, match="may be a class, or stand for none"):
+        metrics.intra_class_rate(torch.tensor([-1, 1, 1]), torch.tensor([[0, 1], [1, 2]]))

@@ -223,3 +223,25 @@ def test_appnp_refuses_an_alpha_that_looks_like_a_teleport_probability():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_gatv2_refuses_what_it_would_ignore(data):
+    (x, edge_index), model = data, make(models.GATv2)
+    with pytest.raises(ValueError, match="has weights"):
+        model(x, gf.Graph(edge_index, torch.rand(edge_index.shape[1]), num_nodes=N))
+    with pytest.raises(ValueError, match="normalization='sym'"):
+        model(x, gf.Graph(edge_index, num_nodes=N, normalization="sym"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [models.GCN, models.GraphSAGE, models.GATv2, models.APPNP])
+def test_a_model_is_exported_for_any_size(data, kind):
+    model, (n, e) = make(kind), (torch.export.Dim(name, min=2) for name in "ne")
+    program = torch.export.export(model, data, dynamic_shapes=({0: n}, {1: e})).module()
+    small = data[0][:3], torch.tensor([[0, 1], [1, 2]])
+    torch.testing.assert_close(program(*small), model(*small))
+
+
+def test_gatv2_is_traced(data):
+    model, small = make(models.GATv2), (data[0][:3], torch.tensor([[0, 1], [1, 2]]))
+    torch.testing.assert_close(torch.jit.trace(model, data)(*small), model(*small))

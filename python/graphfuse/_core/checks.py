@@ -84,6 +84,11 @@ def number(name: str, value: SupportsFloat) -> float:
 def count(name: str, value: int) -> int:
     if isinstance(value, bool) or not hasattr(type(value), "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
+    if isinstance(value, Tensor) and torch.jit.is_tracing():
+        raise RuntimeError(
+            f"a trace would freeze {name} at today's value; use torch.export, or pass "
+            f"int({name}) if it never changes"
+        )
     if not isinstance(value, (int, torch.SymInt)):
         value = operator.index(value)
     if value < 0:

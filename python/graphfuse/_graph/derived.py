@@ -33,7 +33,8 @@ def with_new_loops(x: Tensor, edges: Edges) -> Looped:
     if (structure := _structure_of(x, edges)) is not None:
         return looped_structure(structure)
     assert edges.size is not None
-    pairs, count = edges.pairs, torch.sym_min(*edges.size)
+    # A trace's sizes are tensors, which `sym_min` refuses.
+    pairs, count = edges.pairs, (min if torch.jit.is_tracing() else torch.sym_min)(*edges.size)
     kept = torch.ne(*pairs.unbind()).nonzero().squeeze(1)
     loops = torch.arange(count, dtype=pairs.dtype, device=pairs.device).expand(2, -1)
     pairs = torch.cat([pairs.index_select(1, kept), loops], 1)

@@ -81,7 +81,9 @@ def check_weight_form(weight: object, edges: Tensor, heads: int | None = None) -
 
 def unless_ones(weight: Tensor | None) -> Tensor | None:
     """None for fixed weights that are all 1, since the kernels are faster without."""
-    return None if weight is None or (not weight.requires_grad and (weight == 1).all()) else weight
+    if weight is None or weight.requires_grad or torch.jit.is_tracing():
+        return weight
+    return None if (weight == 1).all() else weight
 
 
 def side(size: Size) -> int:

@@ -118,6 +118,8 @@ class Graph:
         graph._weight, graph._held, graph._is_weighted = self._weight, self._held, self._is_weighted
         return graph
 
+    __copy__ = _copy  # a copy through the state would cut the weights off from their history
+
     @property
     def num_nodes(self) -> int | tuple[int, int]:
         """N; or (S, T), if the graph is rectangular."""

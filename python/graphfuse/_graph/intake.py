@@ -79,6 +79,16 @@ def as_given(
     return Edges(edges.pairs.flip(0), edges.weight, edges.size) if reverse else edges
 
 
+def check_unweighted(user: str, edges: Edges, advice: str = "") -> None:
+    """For an op that uses only which edges there are. Weights that are all 1 change nothing."""
+    weight = edges.weight
+    if weight is not None and (compat.is_traced(weight) or formats.unless_ones(weight) is not None):
+        raise ValueError(
+            f"{user} uses only which edges there are, but the graph has weights; pass the edges "
+            f"without them{advice}"
+        )
+
+
 def _checked(edges: Edges, need: Need) -> Edges:
     if compat.is_recorded():
         return edges

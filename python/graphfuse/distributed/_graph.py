@@ -68,6 +68,11 @@ class ShardedGraph(Sharded):
         with ranks.together() as settings:
             self._options = Options(normalization, self_loops)
             rule = self._options.rule()
+            if formats.batch_of(adjacency) is not None:
+                raise ValueError(
+                    "a ShardedGraph is one graph, but this is a batch of several; give each rank "
+                    "a batch of its own, or pass the edge_index to treat them as one"
+                )
             index, weight, stated, *_ = formats.read_weighted(adjacency, edge_weight)
             cuts = None
             if boundaries is not None:

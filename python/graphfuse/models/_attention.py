@@ -31,8 +31,10 @@ class Attention(nn.Module):
 
     def forward(self, x: tuple[Tensor, Tensor], graph: object) -> Tensor:
         source, target = (end.unflatten(1, self.att.shape[1:]) for end in x)
-        intake.options_of(graph).check_layer(self, ..., True)
+        (options := intake.options_of(graph)).check_layer(self, ..., True)
+        options._replace(self_loops=...).check_unused("GATv2")
         edges = intake.edges_for(source, graph, intake.Need.square(x[0]))
+        intake.check_unweighted("GATv2", edges)
         inputs = Inputs(source, None, target, self.att[0], None, None)
         settings = draw_settings("gatv2", source, 0.2, self.dropout if self.training else 0.0)
         return attend(inputs, edges, settings, new_loops=True)[0].flatten(1)

@@ -7,7 +7,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size, SparseTensor
 
 from .._core import compat
-from .._core.compat import is_eager
+from .._core.compat import is_eager, tracks_gradients
 from .._graph import intake
 from .._graph.graph import Graph
 from .._ops.spmm import api as spmm
@@ -39,6 +39,10 @@ class _Aggregating(FusedLayer):
             return "its fuse is False"
         return None
 
+    def _maps_the_root(self, x: Tensor, target: OptTensor) -> bool:
+        """Whether a linear map reads and saves all of x anyway."""
+        return target is x and getattr(self, "root_weight", hasattr(self, "lin_root"))
+
     def _aggregate(
         self, x: Tensor, target: OptTensor, adjacency: Adj, edge_weight: OptTensor, size: Size
     ) -> Tensor:
@@ -62,6 +66,11 @@ class _Aggregating(FusedLayer):
         elif reduce != "sum" and isinstance(adjacency, Tensor) and adjacency.is_sparse:
             adjacency = adjacency.coalesce()  # duplicate entries are one edge to PyG
         edges = intake.edges_for(x, adjacency, need, edge_weight, reverse)
+        if (reduce in ("max", "min") or tracks_gradients(edges.weight)) and tracks_gradients(
+            x, edges.weight
+        ):
+            # Backward reads x where PyG's reads a copy, so `x += layer(x)` must not reach it.
+            x = x if self._maps_the_root(x, target) else x.clone()
         return spmm.apply(x, edges, reduce, states_targets=num_targets is not None)
 
     def _aggregate_linear(
@@ -82,6 +91,7 @@ class _Aggregating(FusedLayer):
             and _pays_to_project(
                 x, self.out_channels, adjacency, _num_targets(target, adjacency, size)
             )
+            and (self._maps_the_root(x, target) or not _may_spoil(lin.weight, x))
         ):
             return add_bias(self._aggregate(functional.linear(x, lin.weight), *graph), lin.bias)
         return own_result(lin, self._aggregate(x, *graph))
@@ -159,6 +169,11 @@ def _pays_to_project(x: Tensor, width: int, adjacency: Adj, num_targets: int | N
         return True
     cost = (num_sources - num_targets) * x.shape[-1] * width
     return compat.surely(cost < _PRODUCTS_PER_GATHER * num_edges * (x.shape[-1] - width))
+
+
+def _may_spoil(weight: Tensor, x: Tensor) -> bool:
+    """Whether a row that no edge reads may hold a NaN, which the weight's gradient would get."""
+    return tracks_gradients(weight) and not (x.is_cpu and is_eager(x) and x.sum().isfinite())
 
 
 def _add_scaled(out: Tensor, scale: Tensor | float, x: Tensor) -> Tensor:

@@ -49,6 +49,8 @@ class FusedLayer(MessagePassing):
         MessagePassing.__init__(object.__new__(self._pyg_class))
 
     def __prepare_scriptable__(self) -> "FusedLayer":
+        if getattr(self, "cached", False):  # PyG's forward would keep its first graph for good
+            self.cached = False
         warnings.warn(
             f"under TorchScript, graphfuse's {type(self).__name__} is PyG's and runs unfused; "
             "torch.compile and torch.export keep the fused kernels",
@@ -81,7 +83,9 @@ class FusedLayer(MessagePassing):
         is_eager_matrix = is_matrix and not obstacle and not torch.compiler.is_compiling()
         if is_eager_matrix and compat.is_capturing(x):
             obstacle = "a CUDA graph can hold no layout of a matrix that may change"
-        if not obstacle and isinstance(adjacency, (Tensor, SparseTensor)):
+        # The ONNX file of PyG's maximum counts an initial 0 among the messages.
+        needs_ours = self.aggr in ("max", "min") and compat.is_exporting_onnx()
+        if not (obstacle or needs_ours) and isinstance(adjacency, (Tensor, SparseTensor)):
             obstacle = _OBSERVED if _obstacles.is_observed(x, weight) else None
         if obstacle and not isinstance(self, CapturedLayer):  # which tells of its own `propagate`
             outcomes.note(outcomes.AS_IT_WAS, obstacle)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import Adj, OptTensor, SparseTensor
 
+from .._core.compat import tracks_gradients
 from .._graph import intake
 from .._graph.graph import Graph
 from .._graph.options import Rule
@@ -123,6 +124,9 @@ def propagation(edges: Edges, is_few: bool, weight_dtype: torch.dtype | None) ->
     def run(x: Tensor, schedule: Schedule) -> Tensor:
         if weight_dtype is not None and weight_dtype != x.dtype:  # PyG's messages are promoted
             x = x.to(torch.promote_types(x.dtype, weight_dtype))
-        return _messages.iterate(edges, x, schedule) if is_few else api.apply(x, edges, schedule)[0]
+        if is_few:
+            return _messages.iterate(edges, x, schedule)
+        # For learnt weights backward reads x, which `x += layer(x)` must not reach.
+        return api.apply(x.clone() if tracks_gradients(edges.weight) else x, edges, schedule)[0]
 
     return run

@@ -13,6 +13,7 @@ from ..._graph import formats, intake
 from ..._graph.structure import Edges
 from ..across_ranks import Sharded
 from . import spec
+from .capture.deferred import Deferred
 from .message.nodes import Node, aten, call
 from .message.trace import SIDES, Message, rebuilt, tensors_in, trace
 from .reductions import Reducer
@@ -62,11 +63,17 @@ def aggregate(
 def _fused(
     graph: object, message: Message, reduce: Any, inputs: Sequence[Rows], num_targets: int | None
 ) -> Any:
+    inputs = [rebuilt(rows, map(_real, tensors_in(rows))) for rows in inputs]
     if isinstance(graph, Sharded):
         with graph._own_part("aggregate", lambda: _checked_rows(inputs), num_targets) as part:
             local = [rebuilt(rows, iter(own)) for rows, own in zip(inputs, part.rows, strict=True)]
             return _reduce(part.edges, message, reduce, local, part.rank)
     return _reduce(_edges(graph, inputs, num_targets), message, reduce, inputs, 0)
+
+
+def _real(x: Tensor) -> Tensor:
+    """A captured layer may give out a stand-in, whose ops give plain tensors."""
+    return x.view_as(x) if isinstance(x, Deferred) else x
 
 
 def _reduce(edges: Edges, message: Message, reduce: Any, inputs: Sequence[Rows], rank: int) -> Any:
@@ -157,15 +164,10 @@ def _edges(graph: object, inputs: Sequence[Rows], num_targets: int | None) -> Ed
         pairs, _, size, *_ = intake.as_given(like, graph, need)
         need = intake.Need(*size or formats.settled_size(pairs, (S, T)), need.names)
     edges = intake.edges_for(like, graph, need)
-    weight = edges.weight
-    if weight is not None and (compat.is_traced(weight) or formats.unless_ones(weight) is not None):
-        raise ValueError(
-            "aggregate uses only which edges there are, but the graph has weights; pass the edges "
-            "without them, and the weights as `edge`"
-        )
+    intake.check_unweighted("aggregate", edges, ", and the weights as `edge`")
     if E is not None and edges.pairs.shape[1] != E:
         raise ValueError(f"edge has {E} rows, but the graph has {edges.pairs.shape[1]} edges")
-    return edges if weight is None else edges.with_weight(None)
+    return edges if edges.weight is None else edges.with_weight(None)
 
 
 def _checked_message(x: object, kind: type[T]) -> T:

@@ -148,6 +148,7 @@ class Reducer:
         if linear is not None:
             out = out @ cast(linear.matrix, out.dtype)
             out = out if linear.bias is None else out + counts * cast(linear.bias, out.dtype)
+            out = out.masked_fill(counts == 0, 0)  # a gradient there, even NaN, reaches no edge
         return out
 
 

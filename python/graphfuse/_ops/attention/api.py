@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._core import backends, checks, compat
 from ..._core.public import leaf, public
 from ..._core.tensors import compute_dtype
-from ..._graph import derived, formats, intake
+from ..._graph import derived, intake
 from ..._graph.structure import Edges
 from ..across_ranks import Sharded
 from ..dropout.op import DropoutArguments
@@ -158,12 +158,7 @@ def _checked(
         inputs.value, graph, intake.Need(*size, (value_name, f"len({target_name})"))
     )
     op.check_edge_term(inputs, edges.pairs)
-    weight = edges.weight
-    if weight is not None and (compat.is_traced(weight) or formats.unless_ones(weight) is not None):
-        raise ValueError(
-            "attention uses only which edges there are, but the graph has weights; pass the edges "
-            "without them, and give them as edge_attr if they should count"
-        )
+    intake.check_unweighted("attention", edges, ", and give them as edge_attr if they should count")
     settings = draw_settings(kind, inputs.value, factor, dropout, edge_dropout)
     out, weights = attend(inputs, edges, settings, bool(return_weights))
     return (out, weights) if return_weights else out

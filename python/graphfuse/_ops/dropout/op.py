@@ -92,7 +92,8 @@ class _Rectify(Op[RectifyArguments, Binding]):
 
 
 def _bits(x: Tensor) -> Tensor:
-    return x.new_empty((x.numel() + 31) // 32, dtype=torch.int32)
+    """At least two words, since torch would tie an exported program to more or fewer than that."""
+    return x.new_empty(torch.sym_max((x.numel() + 31) // 32, 2), dtype=torch.int32)
 
 
 dropout, rectify = _Dropout(), _Rectify()

@@ -32,6 +32,7 @@ def dropout(
 def rectify(epilogue: Epilogue, x: Tensor, passes: Tensor, out: Tensor, is_gradient: bool) -> None:
     dropout(epilogue._replace(activation=None) if is_gradient else epilogue, x, None, out)
     bits = 1 << torch.arange(32, dtype=torch.int32, device=passes.device)
+    passes = passes[: (x.numel() + 31) // 32]
     chunks = x.view(-1).split(_CHUNK), out.view(-1).split(_CHUNK), passes.split(_CHUNK // 32)
     for values, results, words in zip(*chunks, strict=True):
         if is_gradient:

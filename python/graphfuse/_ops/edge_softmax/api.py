@@ -1,5 +1,6 @@
 """`edge_softmax`."""
 
+import torch
 from torch import Tensor
 
 from ..._core import backends, checks, compat
@@ -18,7 +19,7 @@ def edge_softmax(score: Tensor, graph: object, *, num_targets: int | None = None
 
     Args:
         score: [E] or [E, H], in the order of the edges. The result is like it.
-        graph: a Graph, or anything that Graph accepts. Only which edges there are matters.
+        graph: a Graph, or anything that Graph accepts. It has no weights but the scores.
         num_targets: T, if `graph` does not state it. The ids are checked against it.
 
     >>> gf.edge_softmax(torch.zeros(3), torch.tensor([[0, 1, 2], [0, 1, 0]]))
@@ -29,10 +30,19 @@ def edge_softmax(score: Tensor, graph: object, *, num_targets: int | None = None
     intake.options_of(graph).check_unused("edge_softmax")
     edges = intake.edges_for(score, graph, intake.Need(None, num_targets, ("score", "num_targets")))
     op.check_rows(score, edges.pairs)
+    if not _are_the_scores(edges.weight, score):
+        intake.check_unweighted("edge_softmax", edges, ", and add their logarithm to the scores")
     if score.dim() == 2:
         return _apply(score, edges, num_targets)
     by_head = score.unsqueeze(1) if score.dim() == 1 else score.flatten(1)
     return _apply(by_head, edges, num_targets).view_as(score)
+
+
+def _are_the_scores(weight: Tensor | None, score: Tensor) -> bool:
+    """As in `edge_softmax(matrix.values(), matrix)`."""
+    if weight is None or weight is score or compat.is_traced(score):
+        return weight is score
+    return torch.equal(weight.to(score.dtype), score.flatten())
 
 
 @compat.untraced_on_old_torch

@@ -13,6 +13,7 @@ from ..._graph.groups import graphs_of, groups_of
 from ..across_ranks import NormGroup
 from ..dropout.spec import NO_EPILOGUE, Epilogue, checked_activation
 from . import op, spec
+from .repeats import unless_repeated
 from .spec import NormOptions
 
 
@@ -257,8 +258,7 @@ class FusedResNorm(FusedModule):
             return
         total, peak, _, rows = summary.unbind(1)
         seen = (rows.sum() > 0) & summary.isfinite().all()  # one overflow must not last for good
-        # A checkpoint's second run must repeat the first one's ops, but not count again.
-        seen = seen & (not compat.is_in_backward())
+        seen = unless_repeated(seen)
         weight = torch.where(self.num_batches_tracked == 0, 1.0, self.momentum)
         for running, new in ((self.running_avg_nstd, total / rows), (self.running_max_nstd, peak)):
             moved = running * (1 - weight) + new.mean() * weight

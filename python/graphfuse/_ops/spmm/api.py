@@ -1,6 +1,5 @@
 """`spmm`."""
 
-import torch
 from torch import Tensor
 
 from ..._core import backends, checks, compat
@@ -67,11 +66,6 @@ def spmm(
 def _checked_count(num_targets: int | None) -> int | None:
     if num_targets is None:
         return None
-    if isinstance(num_targets, Tensor) and torch.jit.is_tracing():
-        raise RuntimeError(
-            "a trace would freeze num_targets at today's value; use torch.export, or pass "
-            "int(num_targets) if it never changes"
-        )
     if compat.surely((count := checks.count("num_targets", num_targets)) > MAX_COUNT):
         raise ValueError(f"num_targets must be below 2^31, got {count}")
     return count

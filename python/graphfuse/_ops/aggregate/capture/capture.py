@@ -88,6 +88,8 @@ class Capture:
         if function is torch.autograd.grad:
             for x in deferred_in(args[1:2], {}):
                 x.capture.values.check_gradient_passes(x, why)
+        elif name == "grad" and _retains_grad(args[0]):  # `backward(inputs=)` has come unseen
+            args[0].capture.values.check_gradient_passes(args[0], why)
         # An extension's op may read the memory before anything is dispatched.
         is_opaque = compat.is_an_extensions_op(function)
         writes = name in _GRADIENTS or name == "data" or _may_write(name, kwargs)
@@ -114,7 +116,7 @@ class Capture:
             x.capture.values.catch_up(x)
             if x.is_floating_point() and _share_memory(out, x.computed):  # edits to it go unseen
                 x.capture.values.compute_all(why)
-        return out
+        return next((x for x in given if x.was_bypassed and x.computed is out), out)
 
     def can_record(self, given: Sequence[Deferred]) -> bool:
         is_own = self._is_open and all(x.capture is self for x in given)
@@ -158,6 +160,10 @@ class Capture:
         ends: Deferred = self.values.deferred(self._edge_index.t()).t()
         self._recorder.ends = ends.node
         return ends
+
+
+def _retains_grad(x: Deferred) -> bool:
+    return x.retains_grad or (x.computed is not None and x.computed.retains_grad)
 
 
 def _share_memory(x: object, y: Tensor | None) -> bool:

@@ -34,7 +34,11 @@ def _scaled(x: Value, factor: Number) -> Value:
 
 def _clamp(x: Value, min: Number | None = None, max: Number | None = None) -> Value:
     x = x if min is None else (x < min).where(min, x)
-    return x if max is None else (x > max).where(max, x)
+    x = x if max is None else (x > max).where(max, x)
+    for bound in (min, max):
+        if isinstance(bound, Value):  # a NaN in it spreads
+            x = bound.op("equal", bound).where(x, bound.op("detach"))
+    return x
 
 
 def _hardtanh(x: Value, min: Number = -1.0, max: Number = 1.0) -> Value:

@@ -10,13 +10,20 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ...._core import backends, compat
-from .nodes import Node, in_order, is_view, leaf
+from .nodes import Node, aten, in_order, is_view, leaf
 from .one_edge import ROWS, Function, counts_rows, items, mapped, refusal
 from .recorder import Recorder, StandIn
 
 Message = Callable[[Any, Any, Any], Any]
 SIDES = ("source", "target", "edge")
 
+Numbers = tuple[tuple[object, str], ...]  # ops, each with its numbers as text, where NaN equals NaN
+
+_SCRIPTED = (
+    "a message cannot use TorchScript code that has been run outside a message, since torch has "
+    "then given it a backward of its own; call the Python function or module instead"
+)
+_FEW_NUMBERS = 16
 _MOST_REMEMBERED = 4096
 _independent_numbers: set[tuple[object, ...]] = set()
 
@@ -66,6 +73,7 @@ class _Tracer(Recorder[Rows], compat.DispatchMode):
         Recorder.__init__(self, Rows, ROWS, device, rank)
         compat.DispatchMode.__init__(self)
         self.is_open = True
+        self.numbers_aside: list[tuple[object, str]] = []  # of the ops that are run at once
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -84,6 +92,8 @@ class _Tracer(Recorder[Rows], compat.DispatchMode):
                 "autograd.Function with a backward of its own; write it in torch's ops, or call "
                 "graphfuse.reference.aggregate"
             )
+        if history is not None and "DifferentiableGraph" in history.name():
+            raise NotImplementedError(_SCRIPTED)
         return super().node_of(x)
 
     def __torch_dispatch__(
@@ -93,6 +103,10 @@ class _Tracer(Recorder[Rows], compat.DispatchMode):
         if any(isinstance(x, Rows) or counts_rows(x) for x in items((args, [*kwargs.values()]))):
             return self.record(op, args, kwargs)
         self._check_not_an_edit(op, args)
+        is_literal = op is aten.lift_fresh.default and args[0].numel() <= _FEW_NUMBERS
+        given = args[0].flatten().tolist() if is_literal else (args, [*kwargs.values()])
+        if own := [x for x in items(given) if type(x) in (int, float)]:
+            self.numbers_aside.append((op, repr(own)))
         return op(*args, **kwargs)
 
     def _check_not_an_edit(self, op: Any, args: Sequence[Any]) -> None:
@@ -116,25 +130,32 @@ def rebuilt(rows: Any, tensors: Iterator[Tensor]) -> Any:
 
 def trace(message: Message, inputs: Sequence[object], device: torch.device, rank: int = 0) -> Any:
     """What `message` returns for the source, the target and the edge, with Nodes for tensors."""
-    found = _record(message, inputs, device, rank, ROWS)
-    numbers = _numbers(found)
-    if numbers and numbers not in _independent_numbers:
-        # A number such as sqrt(len(x_j)) shows only by changing with the count of rows.
+    found, aside = _record(message, inputs, device, rank, ROWS)
+    if not (numbers := _numbers(found)) + aside or (numbers, aside) in _independent_numbers:
+        return found
+
+    def again(rows: int) -> tuple[object, Numbers]:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            again = compat.fills_a_cache(_record)(message, inputs, device, rank, 2 * ROWS)
-        for (op, ours), (_, theirs) in zip(numbers, _numbers(again), strict=False):
-            if ours != theirs:
-                raise refusal(op, "takes a number that depends on the count of edges, or on chance")
-        if len(_independent_numbers) >= _MOST_REMEMBERED:
-            _independent_numbers.clear()
-        _independent_numbers.add(numbers)
+            return compat.fills_a_cache(_record)(message, inputs, device, rank, rows)
+
+    # A number such as sqrt(len(x_j)) shows only by changing with the count of rows.
+    on_more_rows, other_aside = again(2 * ROWS)
+    pairs = [*zip(numbers, _numbers(on_more_rows), strict=False)]
+    if other_aside != aside and again(ROWS)[1] == aside:  # else a cache or chance is the cause
+        pairs += zip(aside, other_aside, strict=False)
+    for (op, ours), (_, theirs) in pairs:
+        if ours != theirs:
+            raise refusal(op, "takes a number that depends on the count of edges, or on chance")
+    if len(_independent_numbers) >= _MOST_REMEMBERED:
+        _independent_numbers.clear()
+    _independent_numbers.add((numbers, aside))
     return found
 
 
 @backends.on_the_reference  # graphfuse's own functions then come apart into torch's ops
 def _record(
     message: Message, inputs: Sequence[object], device: torch.device, rank: int, rows: int
-) -> Any:
+) -> tuple[Any, Numbers]:
     tracer, is_tracked = _Tracer(device, rank), torch.is_grad_enabled()
 
     def stand_in(x: Tensor, side: str) -> Tensor:
@@ -156,6 +177,7 @@ def _record(
         torch.inference_mode(False),
         torch.set_grad_enabled(is_tracked),
         torch.autograd.graph.saved_tensors_hooks(saved, lambda x: x),
+        torch.jit.optimized_execution(False),  # which would hide its ops from autograd
     ):
         stand_ins = [
             rebuilt(given, (stand_in(x, side) for x in tensors_in(given)))
@@ -166,11 +188,11 @@ def _record(
         with torch.autocast(device.type, enabled=False):
             found = mapped(tracer.node_of, found)
     tracer.is_open = False
-    return found
+    return found, tuple(tracer.numbers_aside)
 
 
-def _numbers(found: object) -> tuple[tuple[object, str], ...]:
-    """Each op that computes with numbers, and those as text, in which NaN equals NaN."""
+def _numbers(found: object) -> Numbers:
+    """Of each recorded op that computes with numbers."""
     numbers = []
     for node in in_order(x for x in items(found) if isinstance(x, Node)):
         is_sized = is_view(node.op) or torch.Tag.pointwise not in getattr(node.op, "tags", ())
