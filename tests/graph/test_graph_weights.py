@@ -166,3 +166,21 @@ def test_a_trace_refuses_to_freeze_the_count_of_nodes(x):
 
     with pytest.raises(RuntimeError, match="would freeze num_nodes"):
         torch.jit.trace(run, (x, random_edges(N, E)))
+
+
+def test_an_export_follows_a_held_parameter_or_refuses(x):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.rand(E, dtype=x.dtype))
+            self.graph = gf.Graph(edges, self.weight, num_nodes=N)
+
+        def forward(self, x, names_it=False):
+            return gf.propagate(x, self.graph.with_weights(self.weight) if names_it else self.graph)
+
+    edges = random_edges(N, E)
+    with pytest.raises(RuntimeError, match="would make a constant"):
+        torch.export.export(Model(), (x,), strict=False)
+    program, other = torch.export.export(Model(), (x, True), strict=False).module(), Model()
+    program.load_state_dict(other.state_dict(), strict=False)
+    assert_close(program(x, True), other(x))

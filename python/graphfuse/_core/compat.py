@@ -97,6 +97,12 @@ def is_exporting_onnx() -> bool:
     return (torch.compiler.is_compiling() or _is_tracing()) and _in_onnx_export()
 
 
+def is_exporting_without_dynamo() -> bool:
+    """Such an export puts stand-ins in the place of a module's Parameters, but nowhere else."""
+    is_traced_by_torch = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+    return is_traced_by_torch and not is_exporting_onnx()
+
+
 def needs_dispatcher(*tensors: Tensor | None) -> bool:
     """Whether a tracer, a mode or a kind of tensor expects to see a call as a registered op."""
     for x in tensors:

@@ -109,6 +109,11 @@ class Graph:
         edges = Edges(self._edges, self._weight, self._size, adjacency)
         if self._held is None:
             return edges
+        if compat.is_exporting_without_dynamo() and self._held.requires_grad:
+            raise RuntimeError(
+                "torch.export would make a constant of the Parameter that this Graph holds; call "
+                "graph.with_weights(parameter) in forward, or export with strict=True"
+            )
         return edges.with_weight(formats.without_unit_axis(self._held).to(self._edges.device))
 
     def _copy(self) -> Graph:
