@@ -1,6 +1,9 @@
+import gc
+
 import pytest
 import torch_geometric.nn as pyg
 from pyg_cases import BASIC
+from torch import distributed
 
 from graphfuse._ops.propagate import api as propagate
 from graphfuse._ops.spmm import api as spmm
@@ -30,6 +33,15 @@ def iterations(monkeypatch):
     count(spmm, "apply")
     count(_attention_base, "attend")
     return widths
+
+
+@pytest.fixture
+def one_rank():
+    """A process group. A wrapper that outlived it would free it with the GIL held, and may hang."""
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    gc.collect()
+    distributed.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)

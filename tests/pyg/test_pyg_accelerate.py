@@ -146,25 +146,21 @@ def test_an_accelerated_model_compiles_and_exports():
         assert_close(model(x, index.flip(0)), theirs(x, index.flip(0)))
 
 
-def test_after_fully_shard(iterations):
+def test_after_fully_shard(iterations, one_rank):
     fsdp, distributed = pytest.importorskip("torch.distributed.fsdp"), torch.distributed
     if not hasattr(fsdp, "fully_shard"):
         pytest.skip("needs torch 2.6")
     theirs, x = pyg.GCN(D, 8, 2, 3), torch.randn(N, D)
     ours = copy.deepcopy(theirs)
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        mesh = distributed.device_mesh.init_device_mesh("cpu", (1,))
-        for module in (*ours.convs, ours):
-            fsdp.fully_shard(module, mesh=mesh)
-        outs = [model(x, edges()) for model in (gf.accelerate(ours), theirs)]
-        sum(out.square().sum() for out in outs).backward()
-        assert len(iterations) == 2
-        assert_close(*outs)
-        for sharded, whole in zip(ours.parameters(), theirs.parameters(), strict=True):
-            assert_close(sharded.grad.full_tensor(), whole.grad)
-    finally:
-        distributed.destroy_process_group()
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (1,))
+    for module in (*ours.convs, ours):
+        fsdp.fully_shard(module, mesh=mesh)
+    outs = [model(x, edges()) for model in (gf.accelerate(ours), theirs)]
+    sum(out.square().sum() for out in outs).backward()
+    assert len(iterations) == 2
+    assert_close(*outs)
+    for sharded, whole in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(sharded.grad.full_tensor(), whole.grad)
 
 
 def test_dropout_is_swapped_only_when_asked_for():

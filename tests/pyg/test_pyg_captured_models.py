@@ -178,15 +178,11 @@ def test_to_hetero(first):
     assert check(theirs, call, ours=ours) == FUSED
 
 
-def test_distributed_data_parallel():
-    distributed, model = torch.distributed, Deeper()
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        ours = nn.parallel.DistributedDataParallel(accelerated(model, dropout=True))
-        for _ in range(2):
-            assert check(model, usual, ours=ours) == FUSED
-    finally:
-        distributed.destroy_process_group()
+def test_distributed_data_parallel(one_rank):
+    model = Deeper()
+    ours = nn.parallel.DistributedDataParallel(accelerated(model, dropout=True))
+    for _ in range(2):
+        assert check(model, usual, ours=ours) == FUSED
 
 
 @pytest.mark.parametrize("dropout", [False, True])
