@@ -319,6 +319,14 @@ def test_the_kernels_under_autocast(card, raw, name):
         assert actual.dtype == expected.dtype
 
 
+def test_a_narrowing_layer_on_two_kinds_of_node_does_not_wait_to_look_for_nans(card, raw):
+    theirs = pytest.importorskip("torch_geometric.nn").SAGEConv(8, 2).to(card.device)
+    ours, (x, edges, _) = gf.accelerate(copy.deepcopy(theirs)), raw
+    with card.waits(0):
+        out = ours((x, x.cos()), edges)
+    assert_close(out, theirs((x, x.cos()), edges))
+
+
 def test_a_bad_id_in_a_small_graph_is_left_to_torch(card, raw):
     if card.is_real:
         pytest.skip("torch's assertion would leave the process unable to use the GPU")
